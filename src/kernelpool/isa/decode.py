@@ -1,0 +1,51 @@
+"""Bytes to instructions."""
+
+from typing import NamedTuple
+
+from kernelpool.isa import llvm
+from kernelpool.isa.targets import Dialect, default_wave_size, known_arch
+
+INVALID = ".long"
+BRANCHES = ("s_branch", "s_cbranch_", "s_call_")
+
+
+class Instruction(NamedTuple):
+    """`operands` is LLVM's text, modifiers included. A word that is no instruction has mnemonic `INVALID`."""
+
+    address: int
+    raw: bytes
+    mnemonic: str
+    operands: str
+
+    @property
+    def size(self) -> int:
+        return len(self.raw)
+
+    @property
+    def end(self) -> int:
+        return self.address + len(self.raw)
+
+    @property
+    def text(self) -> str:
+        return f"{self.mnemonic} {self.operands}" if self.operands else self.mnemonic
+
+    @property
+    def branch_target(self) -> int | None:
+        """Where a direct branch or call goes."""
+        if not self.mnemonic.startswith(BRANCHES) or self.mnemonic.endswith(("_join", "_g_fork")):
+            return None
+        return self.address + 4 + 4 * int.from_bytes(self.raw[:2], "little", signed=True)
+
+
+def decode(code: bytes, arch: str, address: int = 0, wave_size: int | None = None) -> list[Instruction]:
+    """Every instruction in `code`, whose first byte is at `address`. No bytes make this fail."""
+    dialect = Dialect(known_arch(arch), wave_size or default_wave_size(arch))
+    instructions, offset = [], 0
+    for size, text in llvm.decode(code, dialect):
+        raw = code[offset : offset + size]
+        mnemonic, _, operands = text.partition(" ")
+        if not text:
+            mnemonic, operands = INVALID, f"{int.from_bytes(raw, 'little'):#010x}"
+        instructions.append(Instruction(address + offset, raw, mnemonic, operands))
+        offset += size
+    return instructions
