@@ -1,0 +1,48 @@
+"""The hash that a winner is stored with: of the kernel's description, source and callees."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kernelpool.build import python_source
+from kernelpool.build.languages import language
+from kernelpool.manifest import CallableKernel, Kernel, Source
+
+
+def digest(kernel: Kernel) -> str:
+    return hash_of(kernel)[:16]
+
+
+def hash_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(_plain(value), sort_keys=True).encode()).hexdigest()
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, Source):
+        return [language(value.language).fingerprint(value), value.entry, value.constants, value.options]
+    if isinstance(value, CallableKernel):
+        return [value.name, value.requires, _function_text(value.function)]
+    if dataclasses.is_dataclass(value):
+        # Fields at their default are left out, so that a new field makes no stored winner stale.
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: _plain(item) for field, item in fields if item != field.default}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _function_text(function: Callable[..., Any]) -> str:
+    if isinstance(function, functools.partial):
+        bound = [*function.args, *function.keywords.values()]
+        texts = [_function_text(item) if callable(item) else repr(item) for item in bound]
+        return " ".join([_function_text(function.func), *function.keywords, *texts])
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    try:
+        path = Path(inspect.getfile(inspect.unwrap(function)))
+        is_in_module = name.isidentifier() and path.is_file()
+        return python_source.fingerprint(path, name) if is_in_module else inspect.getsource(function)
+    except (TypeError, OSError):  # compiled code, or typed at a prompt
+        return name

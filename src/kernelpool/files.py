@@ -1,0 +1,29 @@
+"""File handling for state that many processes share and that must never be lost."""
+
+import time
+import uuid
+import warnings
+from pathlib import Path
+
+from kernelpool.errors import KernelpoolWarning
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the whole new one, whoever else is writing it."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def set_aside(path: Path, cause: object) -> None:
+    """Move a damaged file out of the way, keeping it for whoever wants to recover it."""
+    kept = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
+    try:
+        path.rename(kept)
+        fate = f"set aside as {kept.name}"
+    except OSError:  # read-only, or another process moved it first
+        fate = "ignored"
+    warnings.warn(f"{path} is damaged ({cause}) and was {fate}", KernelpoolWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""Pieces that the families of several ops share."""

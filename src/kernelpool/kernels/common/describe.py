@@ -1,0 +1,77 @@
+"""Short ways to write the manifest of a Triton function."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from kernelpool.manifest import Arg, Launch, Source, TensorMap
+from kernelpool.manifest.model import Constant
+from kernelpool.problem import DTYPE_BYTES
+from kernelpool.target import Target
+
+Parameters = dict[str, Any]
+
+
+def launch(
+    function: Any,
+    grid: Sequence[str | int],
+    args: Iterable[Arg],
+    constants: Mapping[str, Constant],
+    *,
+    warps: int = 4,
+    stages: int = 1,
+    dependent: bool = False,
+    cluster: Sequence[int] = (),
+    shared: int = 0,
+    **options: Constant,
+) -> Launch:
+    """Arguments match the function's parameters by name. One that is not given is its default, or None.
+
+    A `dependent` launch also sets the function's constant DEPENDENT, for `dependent.wait_for_inputs`.
+    """
+    constants = {**constants, "DEPENDENT": True} if dependent else dict(constants)
+    options = {"num_warps": warps, "num_stages": stages, **options}
+    source = Source("triton", function.fn.__module__, function.fn.__name__, constants, options)
+    sizes = tuple(map(str, grid))
+    return Launch(source, tuple(args), sizes, shared=shared, cluster=tuple(cluster), dependent=bool(dependent))
+
+
+def pointers(**dtypes: str | None) -> list[Arg]:
+    """Pointers named as the op's tensors or workspaces are. One without a dtype is left out."""
+    return [Arg(name, f"*{dtype}", name) for name, dtype in dtypes.items() if dtype]
+
+
+def ints(*facts: str, wide: bool = False, **expressions: str | int) -> list[Arg]:
+    """Integers: facts under their own names, and named expressions."""
+    values = {**{name: name for name in facts}, **expressions}
+    return [Arg(name, "i64" if wide else "i32", str(value)) for name, value in values.items()]
+
+
+def tensor_map(name: str, tensor: str, dtype: str, box: Sequence[int], swizzle: int = 0) -> Arg:
+    """A TMA descriptor over a tensor of as many dimensions as `box`. It needs `vectorisable`."""
+    shape = tuple(f"{tensor}.size{axis}" for axis in range(len(box)))
+    strides = tuple(f"{tensor}.stride{axis}" for axis in range(len(box) - 1))
+    return Arg(name, "tensormap", tensor, tensor_map=TensorMap(dtype, shape, strides, tuple(box), swizzle))
+
+
+def vectorisable(tensor: str, dtype: str, rank: int) -> list[str]:
+    """Conditions: the last dimension is packed, and every row starts on a 16-byte boundary."""
+    lanes = 16 // DTYPE_BYTES[dtype]
+    rows = (f"{tensor}.stride{axis} % {lanes} == 0" for axis in range(rank - 1))
+    return [f"{tensor}.align % 16 == 0", f"{tensor}.stride{rank - 1} == 1", *rows]
+
+
+def under_2gib(*tensors: str) -> list[str]:
+    """Conditions under which 32-bit offsets are enough, and AMD's buffer instructions can be used."""
+    return [f"{tensor}.span < 1 << 31" for tensor in tensors]
+
+
+def has_dependent_launch(target: Target) -> bool:
+    return target.vendor == "nvidia" and int(target.arch.removeprefix("sm_")) >= 90
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_pow2(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()

@@ -1,0 +1,37 @@
+"""cuBLAS, hipBLASLt or the CPU's BLAS, through torch."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kernelpool.kernels.common.describe import Parameters
+from kernelpool.kernels.gemm import widened
+from kernelpool.manifest import CallableKernel
+from kernelpool.problem import Problem
+from kernelpool.target import Target
+
+
+def linear(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+    if out_dtype in (None, x.dtype):
+        if w.ndim == 3:
+            return torch.bmm(x, w.mT) if bias is None else torch.baddbmm(bias, x, w.mT)
+        if bias is None or x.ndim == 2:
+            return torch.nn.functional.linear(x, w, bias)
+        # On other x, torch rounds the product before it adds the bias.
+        return torch.addmm(bias, x.reshape(-1, x.shape[-1]), w.T).view(*x.shape[:-1], -1)
+    if not x.is_cuda:
+        return widened.linear(x, w, bias, out, out_dtype)
+    if w.ndim == 3:
+        product = torch.bmm(x, w.mT, torch.float32)
+    else:
+        product = torch.mm(x.reshape(-1, x.shape[-1]), w.T, torch.float32).view(*x.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
+
+
+def kernel() -> CallableKernel:
+    return CallableKernel(function=linear)
+
+
+def space(problem: Problem, target: Target) -> Iterator[Parameters]:
+    yield {}

@@ -1,0 +1,14 @@
+"""The kernel description: one format for built-in, foreign and packed kernels."""
+
+from kernelpool.manifest.model import (
+    Arg,
+    CallableKernel,
+    Kernel,
+    Launch,
+    Manifest,
+    Source,
+    TensorMap,
+    Workspace,
+)
+
+__all__ = ["Arg", "CallableKernel", "Kernel", "Launch", "Manifest", "Source", "TensorMap", "Workspace"]

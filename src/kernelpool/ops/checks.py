@@ -1,0 +1,34 @@
+"""Argument checks and error bounds that several ops share."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from kernelpool.runtime.op import Expected
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def require_dtype(name: str, tensor: Tensor | None, allowed: Collection[torch.dtype]) -> None:
+    if tensor is None:
+        raise TypeError(f"{name} must be a tensor, not None")
+    if tensor.dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {tensor.dtype}")
+
+
+def require_shape(name: str, tensor: Tensor, *allowed: Sequence[int]) -> None:
+    if not any(tuple(tensor.shape) == tuple(shape) for shape in allowed):
+        shapes = " or ".join(str(tuple(shape)) for shape in allowed)
+        raise ValueError(f"{name} must have shape {shapes}, not {tuple(tensor.shape)}")
+
+
+def sum_of_products(value: Tensor, magnitude: Tensor, terms: int, dtype: torch.dtype) -> Expected:
+    """Bound a sum in fp32 that is then rounded to `dtype`. `magnitude` sums the terms' absolute values.
+
+    The factor 2^-22 allows for matrix units that truncate as they accumulate.
+    """
+    limits = torch.finfo(dtype)
+    rounding = limits.eps * value.abs().clamp(min=limits.tiny)
+    return Expected(value, rounding + math.sqrt(terms) * 2.0**-22 * magnitude)

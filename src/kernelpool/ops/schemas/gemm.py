@@ -1,0 +1,48 @@
+"""The dense GEMM problem."""
+
+from dataclasses import dataclass
+
+from kernelpool.problem import DTYPE_BYTES, Problem
+
+FLOATS = ("bf16", "fp16", "fp32", "fp64")
+
+
+@dataclass(frozen=True)
+class Gemm(Problem):
+    op = "gemm"
+    function = "gemm"
+    elastic = "m"
+    choices = {"dtype": FLOATS, "out": ("", *FLOATS), "transposed": ("", "x", "w", "xw")}
+
+    m: int
+    n: int
+    k: int
+    b: int = 1
+    dtype: str = "bf16"
+    out: str = ""  # empty when it is `dtype`
+    bias: bool = False
+    transposed: str = ""  # the operands that are packed along their rows, not along K
+    sliced: bool = False  # an address or stride is less aligned than in packed tensors of these sizes
+
+    def __post_init__(self) -> None:
+        if self.out == self.dtype:
+            object.__setattr__(self, "out", "")
+        super().__post_init__()
+        self.require(not self.out or (self.out == "fp32" and self.dtype != "fp64"), "out is dtype or fp32")
+
+    @property
+    def out_dtype(self) -> str:
+        return self.out or self.dtype
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.b * self.m * self.n * self.k
+
+    @property
+    def traffic(self) -> int:
+        read = (self.m + self.n) * self.k * DTYPE_BYTES[self.dtype]
+        return self.b * (read + self.m * self.n * DTYPE_BYTES[self.out_dtype])
+
+    @property
+    def unit(self) -> str:
+        return "bf16" if DTYPE_BYTES[self.dtype] == 2 else "fp32"

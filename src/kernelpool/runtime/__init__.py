@@ -1,0 +1,1 @@
+"""Devices and their drivers, the choice of a kernel, and its launch."""
