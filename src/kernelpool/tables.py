@@ -16,6 +16,13 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 @dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    columns: list[str]  # lower case, with "_" for spaces
+
+
+@dataclass(frozen=True)
 class Row:
     place: str  # "file:line", for messages
     cells: dict[str, str]  # by lower-case column name; trimmed; "" where the row is short
@@ -35,20 +42,45 @@ def read_lines(path: Path) -> Iterator[str]:
 def read_table(path: Path, is_header: Callable[[Set[str]], bool], expected: str) -> Iterator[Row]:
     """The rows below the first line whose column names satisfy `is_header`, which `expected` describes."""
     lines = read_lines(path)
-    above, separator, columns = _find_header(path, lines, is_header, expected)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
+    header = find_header(path, lines, is_header)
+    if header is None:
+        raise KernelpoolError(f"{path}: found no header line with {expected}")
+    yield from read_rows(path, header, lines)
+
+
+def find_header(path: Path, lines: Iterable[str], is_header: Callable[[Set[str]], bool]) -> Header | None:
+    for number, line in enumerate(itertools.islice(lines, MOST_LINES_ABOVE_HEADER), start=1):
+        for separator in SEPARATORS:
+            try:
+                columns = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+            except csv.Error:
+                continue
+            if not is_header(set(columns)):
+                continue
+            named = [name for name in columns if name]
+            if len(set(named)) < len(named):
+                raise KernelpoolError(f"{path}:{number}: a column name appears twice")
+            return Header(number, separator, columns)
+    return None
+
+
+def read_rows(path: Path, header: Header, lines_below: Iterable[str]) -> Iterator[Row]:
+    columns = header.columns
+    reader = csv.reader(lines_below, delimiter=header.separator, skipinitialspace=True)
     try:
         for raw in reader:
             cells = [_unquote(cell.strip()) for cell in raw]
-            if not any(cells) or cells[0].startswith("#") or _names(cells) == columns:
+            if not any(cells) or cells[0].startswith("#"):
                 continue
-            place = f"{path}:{above + reader.line_num}"
+            if _names(cells[:1]) == columns[:1] and _names(cells) == columns:  # files joined end to end
+                continue
+            place = f"{path}:{header.line + reader.line_num}"
             if any(cells[len(columns) :]):
                 raise KernelpoolError(f"{place}: {len(cells)} cells under {len(columns)} columns")
             padded = itertools.chain(cells, itertools.repeat(""))
             yield Row(place, {name: cell for name, cell in zip(columns, padded, strict=False) if name})
     except csv.Error as error:
-        raise KernelpoolError(f"{path}:{above + reader.line_num}: {error}") from None
+        raise KernelpoolError(f"{path}:{header.line + reader.line_num}: {error}") from None
 
 
 def format_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -63,26 +95,8 @@ def format_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> st
     return text.getvalue()
 
 
-def _find_header(
-    path: Path, lines: Iterator[str], is_header: Callable[[Set[str]], bool], expected: str
-) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(itertools.islice(lines, MOST_LINES_ABOVE_HEADER), start=1):
-        for separator in SEPARATORS:
-            try:
-                columns = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-            except csv.Error:
-                continue
-            if not is_header(set(columns)):
-                continue
-            named = [name for name in columns if name]
-            if len(set(named)) < len(named):
-                raise KernelpoolError(f"{path}:{number}: a column name appears twice")
-            return number, separator, columns
-    raise KernelpoolError(f"{path}: found no header line with {expected}")
-
-
 def _names(cells: Sequence[str]) -> list[str]:
-    return ["_".join(cell.lower().split()) for cell in cells]
+    return ["_".join(cell.lstrip("\ufeff").lower().split()) for cell in cells]
 
 
 def _unquote(cell: str) -> str:
