@@ -51,7 +51,7 @@ class Problem:
             if field.name in self.choices and value not in self.choices[field.name]:
                 allowed = ", ".join(filter(None, self.choices[field.name]))
                 raise ProblemError(f"{field.name} is {value!r}, and {self.op} takes {allowed}")
-            least = 0 if field.default == 0 else 1
+            least = min(field.default, 1) if isinstance(field.default, int) else 1
             if field.type is int and value < least:
                 raise ProblemError(f"{field.name} is {value}, and must be at least {least}")
 
