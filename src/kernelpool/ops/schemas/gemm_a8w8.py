@@ -10,6 +10,7 @@ from kernelpool.target import Target
 FP8 = ("fp8", "fp8fnuz")
 OUTPUTS = ("bf16", "fp16", "fp32")
 OPERANDS = ("", "x", "w", "xw")
+CHOICES = {"q": FP8, "wq": ("", *FP8), "out": OUTPUTS, "transposed": OPERANDS, "w_layout": ("", "shuffled")}
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class EightBitGemm(Problem):
     out: str = "bf16"
     transposed: str = ""  # the operands that are packed along their rows, not along K
     sliced: bool = False  # an address or stride is less aligned than in packed tensors of these sizes
-    shuffled: bool = False  # w is in AITER's 16x16 pre-shuffle
+    w_layout: str = ""  # "shuffled" is AITER's 16x16 pre-shuffle
 
     def __post_init__(self) -> None:
         if self.wq == self.q:
@@ -33,7 +34,7 @@ class EightBitGemm(Problem):
         super().__post_init__()
         self.require(not self.wq or self.q in FP8, "int8 is not mixed with fp8")
         is_whole = self.n % 16 == 0 and self.k % 32 == 0 and "w" not in self.transposed
-        self.require(is_whole or not self.shuffled, "a shuffled w is packed, with n % 16 and k % 32 zero")
+        self.require(is_whole or not self.w_layout, "a shuffled w is packed, with n % 16 and k % 32 zero")
 
     @property
     def w_dtype(self) -> str:
@@ -65,14 +66,7 @@ class EightBitGemm(Problem):
 class GemmA8W8(EightBitGemm):
     op = "a8w8"
     function = "gemm_a8w8"
-    choices = {
-        "q": (*FP8, "int8"),
-        "wq": ("", *FP8),
-        "out": OUTPUTS,
-        "transposed": OPERANDS,
-        "per_tensor": OPERANDS,
-        "bias_dtype": ("", *OUTPUTS),
-    }
+    choices = CHOICES | {"q": (*FP8, "int8"), "per_tensor": OPERANDS, "bias_dtype": ("", *OUTPUTS)}
 
     per_tensor: str = ""  # the operands that have one scale, not one for each row
     bias: bool = False

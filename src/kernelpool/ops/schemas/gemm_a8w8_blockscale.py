@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernelpool.ops.schemas.gemm_a8w8 import FP8, OPERANDS, OUTPUTS, EightBitGemm
+from kernelpool.ops.schemas.gemm_a8w8 import CHOICES, EightBitGemm
 
 BLOCK = 128
 
@@ -15,7 +15,7 @@ def blocks(size: int) -> int:
 class GemmBlockscale(EightBitGemm):
     op = "blockscale"
     function = "gemm_a8w8_blockscale"
-    choices = {"q": FP8, "wq": ("", *FP8), "out": OUTPUTS, "transposed": OPERANDS}
+    choices = CHOICES
 
     column_scales: bool = False  # x_scale is stored column-major
 
