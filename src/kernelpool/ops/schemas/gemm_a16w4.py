@@ -1,4 +1,4 @@
-"""The problem of a GEMM with MXFP4 weights and 16-bit activations, and what it shares with the all-MXFP4 one."""
+"""The problem of a GEMM with MXFP4 weights and 16-bit x, and what it shares with the all-MXFP4 one."""
 
 from dataclasses import dataclass
 
