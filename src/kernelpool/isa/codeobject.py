@@ -1,5 +1,6 @@
 """An AMD code object as a loader sees it: segments, kernels and their arguments. It needs no LLVM."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,7 +86,7 @@ def from_elf(file: elf.Elf) -> CodeObject:
         raise BinaryError("not a linked code object; link it with `ld.lld -shared`")
     target = target_id(header.flags)
     segments = tuple(_segment(file, segment) for segment in file.segments if segment.type == elf.PT_LOAD)
-    metadata = read_metadata(file)
+    metadata = merge_metadata(file.notes())
     return CodeObject(
         target, _VERSIONS[header.ident[8]], segments, _kernels(file, target, metadata), metadata, file
     )
@@ -101,10 +102,10 @@ def unpack_metadata(content: bytes) -> dict[str, Any]:
     return metadata
 
 
-def read_metadata(file: elf.Elf) -> dict[str, Any]:
+def merge_metadata(notes: Iterable[elf.Note]) -> dict[str, Any]:
     """The notes as one document: a file linked from several objects has a note from each."""
     merged: dict[str, Any] = {}
-    for note in file.notes():
+    for note in notes:
         if (note.owner, note.type) == METADATA_NOTE:
             document = unpack_metadata(note.content)
             kernels = merged.get("amdhsa.kernels", []) + document.get("amdhsa.kernels", [])

@@ -10,9 +10,13 @@ from kernelpool.isa.errors import BinaryError
 MAGIC = b"\x7fELF"
 ET_REL, ET_DYN = 1, 3
 EM_CUDA, EM_AMDGPU = 190, 224
-PT_LOAD, PT_NOTE = 1, 4
+PAGE = 0x1000
+MOST_ZERO_BYTES = 1 << 30
+PT_LOAD, PT_DYNAMIC, PT_NOTE, PT_PHDR = 1, 2, 4, 6
 SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA, SHT_DYNAMIC, SHT_NOTE, SHT_NOBITS = 1, 2, 3, 4, 6, 7, 8
-SHT_DYNSYM = 11
+SHT_HASH, SHT_DYNSYM = 5, 11
+DT_HASH, DT_STRTAB, DT_SYMTAB, DT_RELA, DT_RELASZ, DT_RELAENT, DT_STRSZ, DT_SYMENT = range(4, 12)
+DT_GNU_HASH = 0x6FFFFEF5
 SHF_WRITE, SHF_ALLOC, SHF_EXECINSTR = 1, 2, 4
 STT_NOTYPE, STT_OBJECT, STT_FUNC = 0, 1, 2
 STB_LOCAL, STB_GLOBAL, STB_WEAK = 0, 1, 2
@@ -138,6 +142,12 @@ def align_up(value: int, alignment: int) -> int:
     return value + -value % max(alignment, 1)
 
 
+def zeros(size: int) -> bytes:
+    if size > MOST_ZERO_BYTES:
+        raise BinaryError(f"a section has {size} bytes of zeros, and the limit is {MOST_ZERO_BYTES}")
+    return bytes(size)
+
+
 def cut(data: bytes, offset: int, size: int, what: str) -> bytes:
     if size and offset + size > len(data):
         raise BinaryError(f"truncated or corrupt: {what} would end at byte {offset + size} of {len(data)}")
@@ -210,6 +220,10 @@ class Elf:
     def notes(self) -> Iterator[Note]:
         for index in self.indices(SHT_NOTE):
             yield from split_notes(self.content(index))
+
+    def loader_relocations(self) -> dict[int, list[Relocation]]:
+        loaded = (index for index in self.indices(SHT_RELA) if self.sections[index].flags & SHF_ALLOC)
+        return {index: unpack(Relocation, self.content(index)) for index in loaded}
 
     def section_at(self, address: int) -> int | None:
         """The loaded section that holds an address, or else the one that ends there."""
