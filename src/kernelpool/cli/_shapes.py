@@ -47,12 +47,19 @@ def load(
     target: Target | None = None,
 ) -> list[Problem]:
     """The files' distinct problems, never none, in `target`'s fp8 flavour. Says what was skipped."""
+    problems = read(files, op, tp, quant, tokens)
+    if not problems:
+        raise KernelpoolError(f"{', '.join(map(str, files or ()))}: no problem that an op computes")
+    return problems if target is None else list(dict.fromkeys(problem.native(target) for problem in problems))
+
+
+def read(
+    files: Sequence[Path] | None, op: str | None, tp: int, quant: str | None, tokens: str | None
+) -> list[Problem]:
     if not files:
         raise KernelpoolError("name a shape file, or a bundled list (see kernelpool shapes --list)")
     counts = None if tokens is None else [parse_cell("--tokens", count, int) for count in tokens.split(",")]
     found = read_problems(files, op=op, tp=tp, quant=quant, tokens=counts)
     for cause, count in found.skipped.items():
         note(f"skipped {count}, the first at {found.first_skipped[cause]}: {cause}")
-    if not found.problems:
-        raise KernelpoolError(f"{', '.join(map(str, files))}: no problem that an op computes")
-    return found.problems if target is None else list(dict.fromkeys(p.native(target) for p in found.problems))
+    return found.problems

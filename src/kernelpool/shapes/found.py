@@ -1,19 +1,43 @@
 """What the readers share: the list that they fill, and the two ways in which an entry can fail."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from kernelpool.errors import KernelpoolError
-from kernelpool.problem import Problem, ProblemError, parse_cell, problem_type
+from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.problem import Problem, ProblemError, dtype_name, parse_cell, problem_type
 
 MOST_PROBLEMS = 200_000
 MOST_CAUSES = 100
+GEMM_OPS = ("gemm", "a8w8", "blockscale", "a16w4", "a4w4")
+SCHEMES = ("none", "int8", "fp8", "blockscale", "a16w4", "a4w4")
+USUAL_TOKENS = tuple(2**power for power in range(14))
+
+_FLAG = re.compile(r"(?<!\S)(--?[A-Za-z_]\w*)(?:[\s=]+((?:-(?=\d))?\w[\w.+-]*))?")
 
 
 class Unsupported(Exception):
     """A well-formed entry that no op computes. It is counted under this message, and reading goes on."""
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a source may leave unsaid."""
+
+    op: str | None = None  # of bare M,N,K columns
+    quant: str | None = None
+    tp: int = 1
+    tokens: Sequence[int] = USUAL_TOKENS
+
+    def __post_init__(self) -> None:
+        for flag, word, allowed in (("--op", self.op, GEMM_OPS), ("--quant", self.quant, SCHEMES)):
+            if word not in (None, *allowed):
+                raise KernelpoolError(f"{flag} is {word!r}, not one of {', '.join(allowed)}")
+        if min(self.tp, *self.tokens) < 1:
+            raise KernelpoolError("--tp and --tokens must be at least 1")
 
 
 @dataclass
@@ -49,11 +73,21 @@ class ShapeList:
 
 
 def make(op: str, **values: Any) -> Problem:
-    """The problem for sizes that another tool ran, so that one which breaks our rules is only unsupported."""
+    return _supported(op, problem_type(op), values)
+
+
+def make_conv(**values: Any) -> Problem:
+    return _supported("conv", Conv.of, values)
+
+
+def _supported(op: str, construct: Callable[..., Problem], values: Mapping[str, Any]) -> Problem:
+    """A problem that another tool ran. If it breaks one of our rules, it is unsupported, not malformed."""
     try:
-        return problem_type(op)(**values)
+        return construct(**values)
     except ProblemError as error:
-        raise Unsupported(str(error)) from None
+        # Without the sizes, so that all entries which break one rule are counted together.
+        _, broken, rule = str(error).partition(" breaks the rule that ")
+        raise Unsupported(f"{op} needs that {rule}" if broken else str(error)) from None
 
 
 def whole(cells: Mapping[str, str], name: str, default: int | None = None) -> int:
@@ -71,3 +105,13 @@ def wholes(cells: Mapping[str, str], names: Iterable[str]) -> dict[str, int]:
 
 def truth(cells: Mapping[str, str], name: str, default: bool = False) -> bool:
     return parse_cell(name, cells[name], bool) if cells.get(name) else default
+
+
+def word(cells: Mapping[str, str], name: str) -> str:
+    """A dtype, or a member of an enum without its class."""
+    return dtype_name(cells.get(name, "").lower().rpartition(".")[2])
+
+
+def command_flags(command: str) -> dict[str, str]:
+    """Each flag of a logged command with its value, which is empty for a switch."""
+    return dict(_FLAG.findall(command))
