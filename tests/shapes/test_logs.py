@@ -29,10 +29,11 @@ LINES = {
     MISS.format("B:2, M:3, N:4, K:5", "CKGEMM"): "a8w8 m=3 n=4 k=5 b=2 q=int8",
     MISS.format("B:2, M:3, N:4, K:5 dtype is bf16", "CKGEMM"): "gemm m=3 n=4 k=5 b=2",
     MISS.format(
-        "M:3, N:4, K:5 dtype='torch.float16' otype='torch.float32' bias=True, scaleAB=False, bpreshuffle=False",
+        "M:3, N:4, K:5 dtype='torch.float16' otype='torch.float32' bias=True, "
+        "scaleAB=False, bpreshuffle=False",
         "/x/bf16_tuned_gemm.csv",
     ): "gemm m=3 n=4 k=5 dtype=fp16 out=fp32 bias=1",
-    f"[aiter] [fused_moe] using 2stage default for ('gfx942', 304, {MOE_KEY.format('<ActivationType.Gelu: 1>')}) ": (
+    f"[fused_moe] using 2stage default for ('gfx942', 304, {MOE_KEY.format('<ActivationType.Gelu: 1>')}) ": (
         "moe t=8 d=512 i=256 e=16 top=2 q=int8 act=gelu"
     ),
     f"[aiter] [fused_moe] using 1stage xbf16 default for ({MOE_KEY.format(repr('ActivationType.Silu'))})": (
@@ -41,7 +42,7 @@ LINES = {
     "GemmTunableOp_Half_TN,tn_64_8_32,Gemm_Rocblas_1,0.01": "gemm m=8 n=64 k=32 dtype=fp16",
     "GemmTunableOp_tf32_NT,nt_64_8_32_ld_64_8_64": "gemm m=8 n=64 k=32 dtype=fp32 transposed=xw",
     "GemmAndBiasTunableOp_BFloat16_TN,tn_64_8_32_ld_32_33_64": "gemm m=8 n=64 k=32 bias=1 sliced=1",
-    "GemmStridedBatchedTunableOp_BFloat16_NN,nn_64_8_32_B_5_ld_64_32_64": "gemm m=8 n=64 k=32 b=5 transposed=w",
+    "GemmStridedBatchedTunableOp_BFloat16_NN,nn_6_8_3_B_5_ld_6_3_6": "gemm m=8 n=6 k=3 b=5 transposed=w",
     '"GEMMTUNABLEOP_BFLOAT16_TN" ; "TN_64_9_32"': "gemm m=9 n=64 k=32",
     f"{SCALED}_rw_1_bias_Half": "a8w8 m=8 n=64 k=32 out=fp16 bias=1",
     f"{SCALED}_rw_0_bias_None": "a8w8 m=8 n=64 k=32 out=fp16 per_tensor=xw",

@@ -15,7 +15,10 @@ BF16 = (
     "32,256,512,False,torch.bfloat16,torch.float32,False,False\n"
 )
 BF16_PROBLEMS = ["gemm m=16 n=128 k=2880 bias=1", "gemm m=32 n=256 k=512 out=fp32"]
-MOE = "token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,use_g1u1,doweight_stage1\n"
+MOE = (
+    "token,model_dim,inter_dim,expert,topk,act_type,dtype,"
+    "q_dtype_a,q_dtype_w,q_type,use_g1u1,doweight_stage1\n"
+)
 HABITS = {
     "whole numbers as floats": lambda text: text.replace("16,128", "16.0,128.00"),
     "repeated rows and header": lambda text: text * 2,
@@ -94,7 +97,8 @@ def test_pre_shuffled_lists_are_tuned_pre_shuffled(read):
 
 
 def moe_row(activation, x, w, scales, tail="1,0"):
-    return f"4,256,128,8,2,ActivationType.{activation},torch.bfloat16,torch.{x},torch.{w},QuantType.{scales},{tail}\n"
+    dtypes = f"torch.bfloat16,torch.{x},torch.{w}"
+    return f"4,256,128,8,2,ActivationType.{activation},{dtypes},QuantType.{scales},{tail}\n"
 
 
 @pytest.mark.parametrize(

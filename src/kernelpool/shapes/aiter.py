@@ -54,7 +54,7 @@ def gemm_problem(cells: Cells, file_name: str, hints: Hints) -> Problem:
         if shuffled or truth(cells, "scaleab"):
             raise Unsupported(f"{dtype} GEMM with {'pre-shuffled weights' if shuffled else 'scales'}")
         return make(op, **sizes, dtype=dtype, out=out, bias=bias)
-    eight_bits = {**sizes, "out": out or "bf16", "shuffled": shuffled}
+    eight_bits = {**sizes, "out": out or "bf16", "w_layout": "shuffled" if shuffled else ""}
     if op == "gemm":
         return make("a8w8", **eight_bits, q=dtype, per_tensor="xw", bias=bias)
     if op == "a8w8":
