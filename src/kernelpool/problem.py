@@ -12,7 +12,18 @@ from typing import Any, ClassVar, Self
 from kernelpool.errors import KernelpoolError
 from kernelpool.target import Target
 
-DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "fp64": 8, "fp8": 1, "fp8fnuz": 1, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
+DTYPE_BYTES = {
+    "bf16": 2,
+    "fp16": 2,
+    "fp32": 4,
+    "fp64": 8,
+    "fp8": 1,
+    "fp8fnuz": 1,
+    "int8": 1,
+    "uint8": 1,
+    "int32": 4,
+    "int64": 8,
+}
 
 _DTYPE_SPELLINGS = {
     "bfloat16": "bf16",
@@ -25,7 +36,16 @@ _DTYPE_SPELLINGS = {
     "float8_e4m3fn": "fp8",
     "float8_e4m3fnuz": "fp8fnuz",
 }
-_TRUTH = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+_TRUTH = {
+    "true": True,
+    "yes": True,
+    "1": True,
+    "1.0": True,
+    "false": False,
+    "no": False,
+    "0": False,
+    "0.0": False,
+}
 
 
 class ProblemError(KernelpoolError, ValueError):

@@ -67,7 +67,9 @@ def link(manifest: Manifest, units: Sequence[Unit], binaries: Sequence[Binary]) 
         launch, scratch = language(unit.launch.source.language).lower(unit.launch, unit.known, binary)
         check_signature(launch.args, parameters_of(binary.image, launch.source.entry))
         if binary.atomics and not manifest.atomics:
-            raise ManifestError(f"{manifest.name} has floating-point atomics, and its manifest does not say so")
+            raise ManifestError(
+                f"{manifest.name} has floating-point atomics, and its manifest does not say so"
+            )
         if launch.shared > (limit := shared_limit(unit.arch)):
             raise BuildError(f"{manifest.name} needs {launch.shared} bytes of shared memory, of {limit}")
         launches.append(dataclasses.replace(launch, source=Source("binary", "", launch.source.entry)))

@@ -117,5 +117,7 @@ def _canonical(node: object) -> str:
         return ""
     if not isinstance(node, ast.AST):
         return repr(node)
-    fields = (f"{name}={_canonical(value)}" for name, value in ast.iter_fields(node) if value not in (None, []))
+    fields = (
+        f"{name}={_canonical(value)}" for name, value in ast.iter_fields(node) if value not in (None, [])
+    )
     return f"{type(node).__name__}({','.join(fields)})"

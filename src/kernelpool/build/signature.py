@@ -1,5 +1,6 @@
 """The parameters that a binary itself declares for a kernel."""
 
+import functools
 import io
 import struct
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ def is_cubin(image: bytes) -> bool:
     return image[:4] == b"\x7fELF" and image[18:20] == _EM_CUDA
 
 
+@functools.lru_cache(maxsize=256)
 def parameters_of(image: bytes, entry: str) -> list[Parameter]:
     if is_cubin(image):
         return sorted(_cubin_parameters(image, entry), key=lambda parameter: parameter.offset)

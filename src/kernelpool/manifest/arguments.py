@@ -11,7 +11,9 @@ from kernelpool.manifest.model import Arg
 SCALARS = {
     name: struct.Struct(f"<{code}")
     for name, code in zip(
-        ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "fp16", "fp32", "fp64"), "bBhHiIqQefd", strict=True
+        ("i8", "u8", "i16", "u16", "i32", "u32", "i64", "u64", "fp16", "fp32", "fp64"),
+        "bBhHiIqQefd",
+        strict=True,
     )
 }
 POINTER_BYTES = 8

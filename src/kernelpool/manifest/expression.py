@@ -104,7 +104,9 @@ def _compile(node: ast.expr, depth: int) -> _Evaluator:
             return lambda facts: combine(part(facts) for part in parts)
         case ast.Compare(left, ops, rights) if all(type(op) in _COMPARISONS for op in ops):
             tests, parts = [_COMPARISONS[type(op)] for op in ops], each(left, *rights)
-            return lambda facts: all(test(parts[i](facts), parts[i + 1](facts)) for i, test in enumerate(tests))
+            return lambda facts: all(
+                test(parts[i](facts), parts[i + 1](facts)) for i, test in enumerate(tests)
+            )
         case ast.IfExp(condition, body, otherwise):
             holds, a, b = each(condition, body, otherwise)
             return lambda facts: a(facts) if holds(facts) else b(facts)

@@ -37,7 +37,9 @@ class Guarantees:
             case ast.BoolOp(ast.And(), parts):
                 for part in parts:
                     self._learn(part)
-            case ast.Compare(ast.BinOp(left, ast.Mod(), ast.Constant(int(by))), [ast.Eq()], [ast.Constant(0)]):
+            case ast.Compare(
+                ast.BinOp(left, ast.Mod(), ast.Constant(int(by))), [ast.Eq()], [ast.Constant(0)]
+            ):
                 key = ast.unparse(left)
                 self._divisors[key] = math.lcm(self._divisors.get(key, 1), by or 1)
             case ast.Compare(left, [ast.Eq()], [ast.Constant(int(value))]):

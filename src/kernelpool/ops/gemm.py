@@ -10,6 +10,7 @@ from torch import Tensor
 from kernelpool.dispatch import dispatcher
 from kernelpool.kernels.gemm import vendor
 from kernelpool.ops.checks import HALVES, require_dtype, require_shape, sum_of_products
+from kernelpool.ops.layouts import as_marked, with_layouts
 from kernelpool.ops.matrices import as_batch, as_slice, is_sliced, is_transposed, product_shape
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.problem import dtype_name
@@ -25,7 +26,7 @@ def gemm(
 
     The output has the dtype of x, or `out_dtype=torch.float32`.
     """
-    return _dispatch((x, w, bias, out), (out_dtype,))
+    return _dispatch((x, as_marked(w), bias, out), (out_dtype,))
 
 
 def _check(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: DType) -> list[Spec]:
@@ -130,9 +131,11 @@ OP = Op(
         Gemm(m=7, n=104, k=1160, dtype="fp16", out="fp32"),
         Gemm(m=139, n=136, k=200, b=2, bias=True),
         Gemm(m=33, n=37, k=53, transposed="w", sliced=True),
+        Gemm(m=5, n=48, k=96, w_layout="shuffled"),
     ),
     is_exact=lambda problem: True,
     autocast=("x", "w", "bias"),
     backward=_backward,
 )
+OP = with_layouts(OP, "w")
 _dispatch = dispatcher(OP)

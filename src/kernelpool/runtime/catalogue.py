@@ -2,16 +2,18 @@
 
 import dataclasses
 import functools
-import importlib
+import importlib.util
 import inspect
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 
 from kernelpool.errors import ManifestError
+from kernelpool.kernels import ANYWHERE
 from kernelpool.manifest import Kernel
 from kernelpool.manifest.expression import evaluate
 from kernelpool.manifest.model import BUILT_IN
 from kernelpool.problem import Problem, ProblemError, op_stem, problem_types
+from kernelpool.runtime import unpacked
 from kernelpool.target import Target
 
 _foreign: dict[str, Kernel] = {}
@@ -30,13 +32,16 @@ def foreign(op: str) -> list[Kernel]:
 
 def families(op: str) -> Mapping[str, str]:
     """An op's built-in families, each with the condition on `arch` and `vendor` under which it runs."""
-    found: Mapping[str, str] = _folder(op).FAMILIES
-    return found
+    if not importlib.util.find_spec(f"kernelpool.kernels.{op_stem(op)}"):
+        return {}
+    found: Mapping[str, str] = getattr(_folder(op), "FAMILIES", {})
+    return {**found, unpacked.FAMILY: ANYWHERE} if unpacked.layout_fields(op) else found
 
 
 def default_rules(op: str) -> tuple[tuple[str, str], ...]:
     """(family, condition), in order of preference."""
-    return tuple(_folder(op).DEFAULTS)
+    last_resort = [(unpacked.FAMILY, ANYWHERE)] if unpacked.layout_fields(op) else []
+    return (*_folder(op).DEFAULTS, *last_resort)
 
 
 def runs_on(op: str, family: str, target: Target) -> bool:
@@ -103,5 +108,7 @@ def _folder(op: str) -> ModuleType:
     return importlib.import_module(f"kernelpool.kernels.{op_stem(op)}")
 
 
-def _module(op: str, family: str) -> ModuleType:
+def _module(op: str, family: str) -> ModuleType | unpacked.Family:
+    if family == unpacked.FAMILY:
+        return unpacked.Family(op)
     return importlib.import_module(f"{_folder(op).__name__}.{family}")

@@ -66,7 +66,9 @@ class Data:
 
     def __init__(self, device: torch.device | str, *, exact: bool = False, seed: int = 0) -> None:
         self.device, self.exact = torch.device(device), exact
-        self.generator = None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
+        self.generator = (
+            None if self.device.type == "meta" else torch.Generator(self.device).manual_seed(seed)
+        )
 
     def values(self, shape: Sequence[int], dtype: str, *, scale: float = 1.0, terms: int = 1) -> Tensor:
         """Normal values, or the whole range of an integer type.
@@ -93,7 +95,9 @@ class Data:
     def integers(self, shape: Sequence[int], low: int, high: int, dtype: str = "int32") -> Tensor:
         """From `low` up to, but not including, `high`."""
         kind = TORCH_DTYPES[dtype]
-        return torch.randint(low, high, tuple(shape), dtype=kind, device=self.device, generator=self.generator)
+        return torch.randint(
+            low, high, tuple(shape), dtype=kind, device=self.device, generator=self.generator
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -115,6 +119,7 @@ class Op:
     peers: Callable[[Any], Mapping[str, Callable[..., Callable[[], Any]]]]
     samples: Sequence[Problem]  # small, ragged problems that between them reach every family
     is_exact: Callable[[Any], bool] = lambda problem: False  # on `Data(exact=True)`
+    weights: tuple[str, ...] = ()  # the inputs that may be packed; `ops.layouts.with_layouts` sets it
     autocast: tuple[str, ...] = ()  # the inputs that autocast converts
     # (the outputs' gradients, the inputs, the options) to the inputs' gradients
     backward: Callable[..., Sequence[Tensor | None]] | None = None

@@ -32,7 +32,9 @@ def launch(
     options = {"num_warps": warps, "num_stages": stages, **options}
     source = Source("triton", function.fn.__module__, function.fn.__name__, constants, options)
     sizes = tuple(map(str, grid))
-    return Launch(source, tuple(args), sizes, shared=shared, cluster=tuple(cluster), dependent=bool(dependent))
+    return Launch(
+        source, tuple(args), sizes, shared=shared, cluster=tuple(cluster), dependent=bool(dependent)
+    )
 
 
 def pointers(**dtypes: str | None) -> list[Arg]:

@@ -12,7 +12,9 @@ from kernelpool.problem import Problem
 from kernelpool.target import Target
 
 
-def linear(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+def linear(
+    x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None
+) -> Tensor:
     if out_dtype in (None, x.dtype):
         if w.ndim == 3:
             return torch.bmm(x, w.mT) if bias is None else torch.baddbmm(bias, x, w.mT)

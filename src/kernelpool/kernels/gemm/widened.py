@@ -11,7 +11,9 @@ from kernelpool.problem import Problem
 from kernelpool.target import Target
 
 
-def linear(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+def linear(
+    x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None
+) -> Tensor:
     product = x.float() @ w.float().mT
     return (product if bias is None else product.add_(bias)).to(out_dtype or x.dtype)
 

@@ -12,7 +12,12 @@ class Gemm(Problem):
     op = "gemm"
     function = "gemm"
     elastic = "m"
-    choices = {"dtype": FLOATS, "out": ("", *FLOATS), "transposed": ("", "x", "w", "xw")}
+    choices = {
+        "dtype": FLOATS,
+        "out": ("", *FLOATS),
+        "transposed": ("", "x", "w", "xw"),
+        "w_layout": ("", "shuffled"),
+    }
 
     m: int
     n: int
@@ -23,12 +28,15 @@ class Gemm(Problem):
     bias: bool = False
     transposed: str = ""  # the operands that are packed along their rows, not along K
     sliced: bool = False  # an address or stride is less aligned than in packed tensors of these sizes
+    w_layout: str = ""  # "shuffled" is AITER's 16x16 pre-shuffle
 
     def __post_init__(self) -> None:
         if self.out == self.dtype:
             object.__setattr__(self, "out", "")
         super().__post_init__()
         self.require(not self.out or (self.out == "fp32" and self.dtype != "fp64"), "out is dtype or fp32")
+        is_tiled = self.n % 16 == self.k * DTYPE_BYTES[self.dtype] % 16 == 0 and "w" not in self.transposed
+        self.require(is_tiled or not self.w_layout, "a shuffled w is whole tiles of 16 rows and 16 bytes")
 
     @property
     def out_dtype(self) -> str:

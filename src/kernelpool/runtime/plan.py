@@ -1,0 +1,155 @@
+"""A kernel bound to a site. All that can be worked out once is, so that a call only patches addresses."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelpool.build import Built
+from kernelpool.errors import ManifestError
+from kernelpool.manifest import CallableKernel, Kernel, Launch
+from kernelpool.manifest.arguments import POINTER_BYTES, TENSOR_MAP_BYTES, lay_out, pack_scalars
+from kernelpool.manifest.expression import Facts, evaluate
+from kernelpool.manifest.matcher import grid_of
+from kernelpool.runtime.device import Device
+from kernelpool.runtime.driver import Driver
+from kernelpool.runtime.op import Call, Op, Spec, as_outputs
+from kernelpool.runtime.site import Site, span
+
+# Takes an op's tensors and a list of their addresses, which it may change. Returns the output or outputs.
+Plan = Callable[[Sequence[Any], list[int]], Any]
+
+_WORKSPACE_ALIGNMENT = 256
+_TENSOR_MAPS_KEPT = 1024  # for each argument: one plan serves the same layer of every block of a model
+
+
+class Memory:
+    """Where a plan gets its outputs and workspace. The gate brings its own."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def allocator(self, spec: Spec) -> Callable[[], Tensor]:
+        shape, strides = tuple(spec.shape), spec.empty("meta").stride()
+        if self.device.is_gpu:  # the allocation that Inductor's code uses, at half of `torch.empty`'s cost
+            return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, spec.dtype)
+        return functools.partial(torch.empty_strided, shape, strides, dtype=spec.dtype, device="cpu")
+
+    def scratch(self, sizes: Sequence[int]) -> tuple[Callable[[], Tensor], list[int]]:
+        """An allocator of one block for all of a call's workspaces, and where in it each one starts."""
+        *starts, end = itertools.accumulate(
+            (size + -size % _WORKSPACE_ALIGNMENT for size in sizes), initial=0
+        )
+        return self.allocator(Spec((max(end, 1),), torch.uint8)), starts
+
+    def kept_zero(self, size: int) -> Callable[[int], int]:
+        """A function from the stream to the address."""
+        return functools.partial(self.device.driver.kept_zero, size)
+
+
+def run_plan(plan: Plan, call: Call) -> tuple[Tensor, ...]:
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in call.tensors]
+    return as_outputs(plan(call.tensors, addresses))
+
+
+def plan_of(
+    kernel: Kernel, built: Built | None, site: Site, device: Device, memory: Memory | None = None
+) -> Plan:
+    if isinstance(kernel, CallableKernel):
+        return callable_plan(kernel.function, site.op, site.outputs, site.options)
+    assert built
+    return binary_plan(built, site, device, memory)
+
+
+def callable_plan(
+    function: Callable[..., Any], op: Op, outputs: Sequence[Spec], options: Sequence[Any]
+) -> Plan:
+    first, formats = len(op.inputs), [spec.memory_format for spec in outputs]
+
+    def settle(result: Tensor, given: Tensor | None, memory_format: torch.memory_format) -> Tensor:
+        if given is None:
+            return result.contiguous(memory_format=memory_format)
+        return given if result is given else given.copy_(result)
+
+    def run(tensors: Sequence[Any], addresses: list[int]) -> Any:
+        results = function(*tensors, *options)
+        if len(formats) > 1:
+            return tuple(map(settle, results, tensors[first:], formats))
+        return settle(results if isinstance(results, Tensor) else results[0], tensors[first], formats[0])
+
+    return run
+
+
+def binary_plan(built: Built, site: Site, device: Device, memory: Memory | None = None) -> Plan:
+    memory, driver, facts = memory or Memory(device), device.driver, site.facts
+    sizes = {space.name: evaluate(space.bytes, facts) for space in built.manifest.workspace}
+    plain = [space for space in built.manifest.workspace if space.starts != "kept_zero"]
+    kept = [space.name for space in built.manifest.workspace if space.starts == "kept_zero"]
+    slots = [*site.op.tensors, *(space.name for space in plain), *kept]
+    scratch, starts = memory.scratch([sizes[space.name] for space in plain]) if plain else (None, [])
+    zeroed = [(slots.index(space.name), sizes[space.name]) for space in plain if space.starts == "zero"]
+    kept_zero = memory.kept_zero(sizes[kept[0]]) if kept else None
+    allocators = list(enumerate(map(memory.allocator, site.outputs), start=len(site.op.inputs)))
+    launches = [
+        _bound(image, launch, facts, slots, driver)
+        for image, launch in zip(built.images, built.manifest.launches, strict=True)
+        if all(grid_of(launch, facts))
+    ]
+    current_stream, is_emulated = driver.current_stream, driver.is_emulated
+
+    def run(tensors: Sequence[Any], addresses: list[int]) -> Any:
+        stream, outputs = current_stream(), []
+        for slot, allocate in allocators:
+            if (output := tensors[slot]) is None:
+                output = allocate()
+                addresses[slot] = output.data_ptr()
+            outputs.append(output)
+        if scratch:
+            block = scratch()  # torch's allocator reuses it only for work later in this stream
+            base = block.data_ptr()
+            addresses += [base + start for start in starts]
+            for slot, size in zeroed:
+                driver.zero(addresses[slot], size, stream)
+        if kept_zero:
+            addresses.append(kept_zero(stream))
+        if is_emulated:
+            spans = [
+                0 if tensor is None else span(tensor) for tensor in (*tensors[: -len(outputs)], *outputs)
+            ]
+            driver.watch(list(zip(addresses, [*spans, *map(sizes.get, slots[len(spans) :])], strict=True)))
+        for start, words, pointers, buffer, maps in launches:
+            for word, slot in pointers:
+                words[word] = addresses[slot]
+            for place, slot, encode in maps:
+                buffer[place] = encode(addresses[slot])
+            start(stream)
+        return output if len(outputs) == 1 else tuple(outputs)
+
+    return run
+
+
+def _bound(image: bytes, launch: Launch, facts: Facts, slots: list[str], driver: Driver) -> tuple[Any, ...]:
+    """The launcher; the buffer as 64-bit words, and its pointers; the buffer as bytes, and its tensor maps."""
+    arguments = pack_scalars(launch.args, facts)
+    pointers, maps = [], []
+    for arg, offset in zip(launch.args, lay_out(launch.args)[0], strict=True):
+        if not arg.is_address or arg.value == "0":
+            continue
+        if arg.value not in slots:
+            raise ManifestError(f"argument {arg.name} names {arg.value}; there are {', '.join(slots)}")
+        if tensor_map := arg.tensor_map:
+            shape, strides = (
+                [evaluate(text, facts) for text in part] for part in (tensor_map.shape, tensor_map.strides)
+            )
+            encode = functools.lru_cache(_TENSOR_MAPS_KEPT)(
+                driver.tensor_map_encoder(tensor_map, shape, strides)
+            )
+            maps.append((slice(offset, offset + TENSOR_MAP_BYTES), slots.index(arg.value), encode))
+        else:
+            pointers.append((offset // POINTER_BYTES, slots.index(arg.value)))
+    buffer = memoryview(arguments)
+    words = buffer[: len(buffer) - len(buffer) % POINTER_BYTES].cast("Q")
+    return driver.launcher(image, launch, grid_of(launch, facts), arguments), words, pointers, buffer, maps

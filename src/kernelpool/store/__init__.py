@@ -1,0 +1,1 @@
+"""What tuning found, and what it has yet to be asked. Nothing here imports torch."""

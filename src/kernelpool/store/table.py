@@ -1,0 +1,76 @@
+"""Winners as a CSV table that reviews well in git."""
+
+import functools
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+from kernelpool.errors import KernelpoolError
+from kernelpool.home import BUNDLED
+from kernelpool.problem import parse_cell, parse_problem
+from kernelpool.store.winners import DETAILS, Winner, split
+from kernelpool.tables import Row, format_table, read_table
+from kernelpool.target import Target
+
+FORMAT = 1
+_REQUIRED = ("format", "target", "op", "sizes", "kernel", "digest")
+_TIMES = ("us", "default_us")
+# A spreadsheet would turn a hash such as 12e45678 into a number, so hashes are written after this letter.
+_HASHES, _HASH_MARK = ("digest", "binary", "best_binary_digest", "rivals"), "h"
+
+
+def format_winners(winners: Iterable[Winner]) -> str:
+    ordered = sorted(winners, key=lambda w: (str(w.target), w.problem.op, split(w.problem)))
+    rows = (
+        [FORMAT, str(w.target), w.problem.op, w.problem.sizes, *(_cell(w, name) for name in DETAILS)]
+        for w in ordered
+    )
+    return format_table([*_REQUIRED[:4], *DETAILS], rows)
+
+
+def read_winners(path: Path) -> list[Winner]:
+    return list(map(_winner, _rows(path)))
+
+
+@functools.cache
+def bundled(target: Target, op: str) -> list[Winner]:
+    """The winners shipped for this architecture and CU count. They are defaults, so any such SKU takes them."""
+    path = BUNDLED / "winners" / f"{target.arch}-{target.cus}.csv"
+    return [_winner(row) for row in _rows(path) if row.cells["op"] == op] if path.is_file() else []
+
+
+def _rows(path: Path) -> Iterable[Row]:
+    return read_table(path, lambda columns: columns >= set(_REQUIRED), ", ".join(_REQUIRED))
+
+
+def _cell(winner: Winner, name: str) -> object:
+    value = getattr(winner, name)
+    return (
+        round(value, 2) if name in _TIMES else f"{_HASH_MARK}{value}" if value and name in _HASHES else value
+    )
+
+
+def _winner(row: Row) -> Winner:
+    cells = row.cells
+    try:
+        if empty := [name for name in _REQUIRED if not cells[name]]:
+            raise KernelpoolError(f"{empty[0]} is empty")
+        if (version := parse_cell("format", cells["format"], int)) > FORMAT:
+            raise KernelpoolError(f"format {version} is from a newer kernelpool; this one reads {FORMAT}")
+        details = {name: cells.get(name, "") for name in DETAILS}
+        hashes = {name: details[name].lower().removeprefix(_HASH_MARK) for name in _HASHES}
+        times = {name: _time(name, details[name]) for name in _TIMES}
+        problem = parse_problem(cells["op"], cells["sizes"])
+        return Winner(Target.parse(cells["target"]), problem, **{**details, **hashes, **times})
+    except KernelpoolError as error:
+        raise KernelpoolError(f"{row.place}: {error}") from None
+
+
+def _time(name: str, text: str) -> float:
+    try:
+        value = float(text.replace(",", ".") or 0)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise KernelpoolError(f"{name} is {text!r}, not a time")
+    return value

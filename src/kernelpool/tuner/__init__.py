@@ -1,0 +1,1 @@
+"""Proves kernels right, races them, and records the winners."""
