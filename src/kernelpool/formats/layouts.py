@@ -62,9 +62,14 @@ def pack_weight(w: Tensor, layout: str) -> Tensor:
         nibbles = _nibbles(w.unflatten(-1, (w.shape[-1] // 16, 4, 4)))
         return _bytes(nibbles.movedim(-3, -1).unflatten(-1, (2, 2))).flatten(-3).view(torch.int32)
     if layout == SHUFFLED:
-        *batch, row_tiles, column_tiles, rows, lanes = as_shuffled(w.contiguous()).shape
-        return w.reshape(*batch, row_tiles, rows, column_tiles, lanes).transpose(-2, -3).contiguous()
+        return tiled(w, as_shuffled(w.contiguous()).shape[-1]).contiguous()
     return w
+
+
+def tiled(w: Tensor, lanes: int) -> Tensor:
+    """A view of a plain weight with the shape and the meaning of a shuffled one."""
+    tiles = w.unflatten(-1, (w.shape[-1] // lanes, lanes)).unflatten(-3, (w.shape[-2] // 16, 16))
+    return tiles.transpose(-2, -3)
 
 
 def unpack_weight(w: Tensor) -> Tensor:
