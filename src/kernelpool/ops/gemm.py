@@ -100,20 +100,20 @@ def _backward(
 
 
 def _peers(problem: Gemm) -> dict[str, Callable[..., Callable[[], Tensor]]]:
-    def peer(library: str) -> Callable[..., Callable[[], Tensor]]:
-        def run(*flat: Any) -> Tensor:
-            if not flat[0].is_cuda:
-                return vendor.linear(*flat)
-            before = torch.backends.cuda.preferred_blas_library()
-            torch.backends.cuda.preferred_blas_library(library)
-            try:
-                return vendor.linear(*flat)
-            finally:
-                torch.backends.cuda.preferred_blas_library(before)
+    def through_lt(*flat: Any) -> Tensor:
+        before = torch.backends.cuda.preferred_blas_library()
+        torch.backends.cuda.preferred_blas_library("cublaslt")
+        try:
+            return vendor.linear(*flat)
+        finally:
+            torch.backends.cuda.preferred_blas_library(before)
 
-        return lambda *flat: functools.partial(run, *flat)
-
-    return {"cublas": peer("cublas"), "cublaslt": peer("cublaslt")}
+    ways = (
+        {"cublas": vendor.linear, "cublaslt": through_lt}
+        if torch.cuda.is_available()
+        else {"blas": vendor.linear}
+    )
+    return {name: functools.partial(functools.partial, way) for name, way in ways.items()}
 
 
 OP = Op(

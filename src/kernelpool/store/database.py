@@ -40,6 +40,9 @@ class Database:
             self._set_aside_or_raise(error)
             return []
 
+    def count(self, table: str) -> int:
+        return sum(count for (count,) in self.read(f"SELECT count(*) FROM {table}"))
+
     def write(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
         """All of the rows or none."""
         rows = list(rows)

@@ -1,0 +1,1 @@
+"""The public ops beside their peers and the hardware's floor."""

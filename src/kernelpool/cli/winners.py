@@ -1,0 +1,86 @@
+"""`kernelpool winners`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelpool.cli._output import JsonFlag, note, print_json, print_table
+from kernelpool.errors import KernelpoolError
+
+app = typer.Typer(
+    help="The store of winners.", epilog="Example: kernelpool winners list", no_args_is_help=True
+)
+OpFilter = Annotated[str | None, typer.Option("--op", help="Only this op.")]
+TargetFilter = Annotated[str, typer.Option("--target", help="Only targets whose name holds this text.")]
+
+
+@app.command("list", epilog="Example: kernelpool winners list --op gemm")
+def list_winners(op: OpFilter = None, target: TargetFilter = "", as_json: JsonFlag = False) -> None:
+    """Show what is stored."""
+    _show([_row(winner) for winner in _selected(op, target)], as_json)
+
+
+@app.command(epilog="Example: kernelpool winners check")
+def check(op: OpFilter = None, target: TargetFilter = "", as_json: JsonFlag = False) -> None:
+    """Fail if a winner's kernel has changed or is gone."""
+    from kernelpool.runtime.choose import staleness
+
+    rows = [{**_row(w), "state": staleness(w.kernel, w.digest) or "sound"} for w in _selected(op, target)]
+    _show(rows, as_json)
+    if stale := sum(row["state"] != "sound" for row in rows):
+        raise KernelpoolError(f"{stale} of {len(rows)} winners are stale; `kernelpool tune` races them again")
+
+
+@app.command(epilog="Example: kernelpool winners export -o winners.csv")
+def export(
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Instead of standard output.")] = None,
+    op: OpFilter = None,
+    target: TargetFilter = "",
+) -> None:
+    """Write the winners as a sorted CSV table."""
+    from kernelpool.files import write_atomically
+    from kernelpool.store.table import format_winners
+
+    text = format_winners(_selected(op, target))
+    if output:
+        write_atomically(output, text.encode())
+    else:
+        print(text, end="")
+
+
+@app.command("import", epilog="Example: kernelpool winners import winners.csv")
+def import_winners(files: list[Path]) -> None:
+    """Add the winners of exported tables. If any row is bad, nothing is added."""
+    from kernelpool.store import winners
+    from kernelpool.store.table import read_winners
+
+    found = [winner for path in files for winner in read_winners(path)]
+    winners.record(found)
+    note(f"Imported {len(found)} winners.")
+
+
+def _selected(op: str | None, target: str) -> list[Any]:
+    from kernelpool.problem import Problem, problem_type
+    from kernelpool.store import winners
+
+    kind = problem_type(op) if op else Problem
+    return [
+        w
+        for w in winners.everything()
+        if isinstance(w.problem, kind) and target.lower() in str(w.target).lower()
+    ]
+
+
+def _row(winner: Any) -> dict[str, Any]:
+    where = {"target": str(winner.target), "op": winner.problem.op, "sizes": winner.problem.sizes}
+    return {**where, "us": winner.us, "default_us": winner.default_us or None, "kernel": winner.kernel}
+
+
+def _show(rows: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print_json(rows)
+    elif rows:
+        print_table(list(rows[0]), (list(row.values()) for row in rows))
+    else:
+        note("No winners are stored; `kernelpool tune` finds some.")
