@@ -71,6 +71,11 @@ def has_dependent_launch(target: Target) -> bool:
     return target.vendor == "nvidia" and int(target.arch.removeprefix("sm_")) >= 90
 
 
+def lanes_of(target: Target) -> int:
+    """The threads in a warp."""
+    return 64 if target.arch.startswith("gfx9") else 32
+
+
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
