@@ -1,5 +1,6 @@
 """Triton and Gluon functions. Triton compiles them; its launcher is never used."""
 
+import collections
 import dataclasses
 import hashlib
 import importlib
@@ -74,7 +75,7 @@ def compile_launch(launch: Launch, known: Guarantees, arch: str) -> Binary:
 def lower(launch: Launch, known: Guarantees, binary: Binary) -> tuple[Launch, list[Workspace]]:
     notes, args = binary.notes, []
     geometries = iter(notes["maps"])
-    for arg in sorted(launch.args, key=lambda arg: notes["order"].index(arg.name)):
+    for arg in sorted(launch.args, key=lambda arg: notes["order"].index(arg.name.partition(".")[0])):
         if arg.tensor_map:
             args += _expanded(arg, arg.tensor_map, *next(geometries))
         elif not _is_baked(arg, known):
@@ -112,21 +113,36 @@ def _function(source: Source) -> Any:
 
 
 def _program(function: Any, launch: Launch, known: Guarantees, arch: str) -> Any:
-    given = {arg.name: arg for arg in launch.args}
+    """Arguments called `rows.size` and `rows.stride` make up the named tuple `rows`."""
+    given: dict[str, dict[str, Arg]] = {}
+    for arg in launch.args:
+        name, _, member = arg.name.partition(".")
+        given.setdefault(name, {})[member] = arg
     if unknown := (given.keys() | launch.source.constants.keys()) - set(function.arg_names):
         raise ManifestError(f"{launch.source.entry} has no parameter {min(unknown)}")
-    signature, constants, attributes = {}, {}, {}
+    signature: dict[str, Any] = {}
+    constants: dict[tuple[int, ...], Any] = {}
+    attributes = {}
+
+    def declare(arg: Arg, *path: int) -> str:
+        if _is_baked(arg, known):
+            constants[path] = 1
+            return "constexpr"
+        hints = _hints(arg, known)
+        if vendor_of(arch) != "amd":
+            hints.pop("tt.pointer_range", None)
+        attributes[path] = [list(hint) for hint in hints.items()]
+        return _type(arg, function.is_gluon())
+
     for index, (name, parameter) in enumerate(inspect.signature(function.fn).parameters.items()):
-        if name in given and not _is_baked(given[name], known):
-            signature[name] = _type(given[name], function.is_gluon())
-            hints = _hints(given[name], known)
-            if vendor_of(arch) != "amd":
-                hints.pop("tt.pointer_range", None)
-            attributes[index,] = [list(hint) for hint in hints.items()]
-        else:
+        if name not in given:
             absent = None if parameter.default is parameter.empty else parameter.default
-            signature[name] = "constexpr"
-            constants[name] = 1 if name in given else launch.source.constants.get(name, absent)
+            signature[name], constants[index,] = "constexpr", launch.source.constants.get(name, absent)
+        elif "" in given[name]:
+            signature[name] = declare(given[name][""], index)
+        else:
+            members = (declare(arg, index, place) for place, arg in enumerate(given[name].values()))
+            signature[name] = collections.namedtuple(name, given[name])(*members)  # type: ignore[misc]
     return (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, attributes)
 
 
