@@ -121,6 +121,15 @@ class Conv(Problem):
         return Axis.padded(self.w or self.h, taps, self.sw or self.s, self.dw or self.d, padding, self.same)
 
     @property
+    def cg(self) -> int:
+        """Input channels in each group."""
+        return self.c // self.g
+
+    @property
+    def kg(self) -> int:
+        return self.k // self.g
+
+    @property
     def pixels(self) -> int:
         """Of the output, over the batch."""
         return self.n * self.rows.outputs * self.columns.outputs
@@ -128,7 +137,7 @@ class Conv(Problem):
     @property
     def terms(self) -> int:
         """The products that each output sums."""
-        return self.c // self.g * self.r * self.columns.taps
+        return self.cg * self.r * self.columns.taps
 
     @property
     def flops(self) -> int:

@@ -1,0 +1,68 @@
+"""The arguments and conditions that all convolution kernels share."""
+
+import math
+
+from kernelpool.kernels.common.describe import ints, pointers, under_2gib
+from kernelpool.manifest import Arg
+from kernelpool.ops.schemas.conv2d import Conv
+
+HALVES = ("bf16", "fp16")
+WIDEST_VECTOR = 8
+NARROW = under_2gib("x", "w", "out")
+_AXIS = ("size", "taps", "stride", "dilation", "before", "outputs")
+
+
+def arguments(dtype: str, bias: int, wide: int = 0) -> list[Arg]:
+    """The tensors, and the tuples `xs`, `ws` and `ys` of their strides, `rows`, `columns` and `sizes`."""
+    values = {f"{axis}.{field}": f"{axis}.{field}" for axis in ("rows", "columns") for field in _AXIS}
+    values |= {f"sizes.{size}": size for size in ("n", "k", "cg", "kg", "pixels")}
+    for name, tensor, axes in (("xs", "x", "nhwc"), ("ws", "w", "khwc"), ("ys", "out", "nhwc")):
+        values |= {f"{name}.{axis}": f"{tensor}.stride{place}" for place, axis in enumerate(axes)}
+    tensors = pointers(x=dtype, w=dtype, bias=dtype if bias else None, out=dtype)
+    return tensors + ints(wide=bool(wide), **values)
+
+
+def operands(dtype: str, bias: int) -> list[str]:
+    return [f"dtype == '{dtype}'", "bias and bias.stride0 == 1" if bias else "not bias"]
+
+
+def vectors(tensor: str, lanes: int) -> list[str]:
+    """Conditions: the channels can be moved `lanes` at a time."""
+    if lanes == 1:
+        return []
+    steps = (f"{tensor}.stride{axis} % {lanes} == 0" for axis in range(3))
+    return [f"{tensor}.align % {2 * lanes} == 0", f"{tensor}.stride3 == 1", *steps]
+
+
+def geometry(r: int, rw: int, s: int, sw: int, undilated: bool = True) -> list[str]:
+    """Conditions for a kernel that bakes in the filter."""
+    baked = {"taps": (r, rw), "stride": (s, sw)} | ({"dilation": (1, 1)} if undilated else {})
+    return [f"rows.{name} == {down} and columns.{name} == {across}" for name, (down, across) in baked.items()]
+
+
+def operand_class(problem: Conv) -> dict[str, str | int]:
+    return {"dtype": problem.dtype, "bias": int(problem.bias)}
+
+
+def filter_class(problem: Conv) -> dict[str, int]:
+    return {"r": problem.r, "rw": problem.columns.taps, "s": problem.s, "sw": problem.columns.stride}
+
+
+def input_lanes(problem: Conv, run: int) -> int:
+    """The widest vector over runs of `run` input channels."""
+    return math.gcd(run, WIDEST_VECTOR) if problem.layout == "nhwc" and not problem.sliced else 1
+
+
+def output_lanes(problem: Conv, run: int) -> int:
+    return math.gcd(run, WIDEST_VECTOR) if problem.layout == "nhwc" or problem.mixed else 1
+
+
+def is_wide(problem: Conv) -> int:
+    """Whether offsets may need 64 bits, with room to spare for a sliced input."""
+    image = problem.n * problem.c * problem.h * problem.columns.size
+    return int(max(image, problem.pixels * problem.k, problem.terms * problem.k) >= 1 << 28)
+
+
+def balanced(size: int, most: int) -> int:
+    """The smallest tile that covers `size` in as few steps as a tile of `most` does."""
+    return math.ceil(size / math.ceil(size / most))

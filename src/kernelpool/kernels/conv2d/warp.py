@@ -1,0 +1,115 @@
+"""NVIDIA's warp-level instructions, for Gluon kernels whose tensors hold one element for each thread.
+
+Gluon's own views of shared memory start only at multiples of their size, so they cannot slide by a pixel.
+Here a shared address is a number of bytes, and two 16-bit values travel in each int32.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+# Where a kernel's own bytes start: what lies below is the compiler's, for reductions.
+COMPILER_BYTES = gl.constexpr(128)
+
+
+@gluon.constexpr_function
+def _typed(text: str, dtype: gl.dtype) -> str:
+    return text.replace("HALF", "bf16" if dtype.is_bf16() else "f16")
+
+
+@gluon.jit
+def threads() -> gl.tensor:
+    return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + COMPILER_BYTES
+
+
+@gluon.jit
+def copy_async(address: gl.tensor, pointer: gl.tensor, is_read: gl.tensor) -> None:
+    """Start to fill 16 shared bytes from global memory, or with zeros."""
+    operands = [address, pointer, is_read.to(gl.int32) * 16]
+    gl.inline_asm_elementwise(
+        "cp.async.cg.shared.global [$1], [$2], 16, $3;", "=r,r,l,r", operands, gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def copy_out(pointer: gl.tensor, address: gl.tensor, is_written: gl.tensor) -> None:
+    """Move 16 bytes from shared to global memory."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 a, b, c, d; setp.ne.b32 p, $3, 0; ld.shared.v4.b32 {a, b, c, d}, [$2]; "
+        "@p st.global.v4.b32 [$1], {a, b, c, d}; }",
+        "=r,l,r,r",
+        [pointer, address, is_written.to(gl.int32)],
+        gl.int32,
+        False,
+        1,
+    )
+
+
+@gluon.jit
+def finish_copies() -> None:
+    """Wait for every thread's copies."""
+    gl.inline_asm_elementwise("cp.async.wait_all; bar.sync 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def synchronise() -> None:
+    gl.inline_asm_elementwise("bar.sync 0;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def read_half(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+
+
+@gluon.jit
+def read_pair(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+
+
+@gluon.jit
+def write_pair(address: gl.tensor, pair: gl.tensor) -> None:
+    gl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [address, pair], gl.int32, False, 1)
+
+
+@gluon.jit
+def rounded_pair(low: gl.tensor, high: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    text: gl.constexpr = _typed("cvt.rn.HALFx2.f32 $0, $2, $1;", dtype)
+    return gl.inline_asm_elementwise(text, "=r,f,f", [low, high], gl.int32, True, 1)
+
+
+@gluon.jit
+def read_matrix(address: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
+    """A [16, DEPTH] left operand, for a depth of 8 or 16.
+
+    Lane i gives the address of 8 values of row i % 16: the first 8 if i is under 16, or else the last.
+    """
+    if DEPTH == 16:
+        wide: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+        parts = gl.inline_asm_elementwise(
+            wide, "=r,=r,=r,=r,r", [address], (gl.int32, gl.int32, gl.int32, gl.int32), False, 1
+        )
+    else:
+        narrow: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];"
+        parts = gl.inline_asm_elementwise(narrow, "=r,=r,r", [address], (gl.int32, gl.int32), False, 1)
+    return parts
+
+
+@gluon.jit
+def multiply(left: gl.tuple, right: gl.tuple, sums: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
+    """Add a [16, 8] product. `right` has an int32 for each 8 of depth: in lane i, column i // 4 at depths
+    i % 4 * 2 and the next. Lane i's sums are rows i // 4 and i // 4 + 8, at columns i % 4 * 2 and the next.
+    """
+    if len(right) == 2:
+        shape: gl.constexpr = "k16.row.col.f32.HALF.HALF.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}"
+        constraints: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3"
+    else:
+        shape: gl.constexpr = "k8.row.col.f32.HALF.HALF.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}"
+        constraints: gl.constexpr = "=f,=f,=f,=f,r,r,r,0,1,2,3"
+    text: gl.constexpr = _typed("mma.sync.aligned.m16n8" + shape + ", {$0, $1, $2, $3};", dtype)
+    return gl.inline_asm_elementwise(
+        text, constraints, left + right + sums, (gl.float32, gl.float32, gl.float32, gl.float32), False, 1
+    )
