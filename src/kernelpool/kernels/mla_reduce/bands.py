@@ -1,0 +1,54 @@
+"""What the families' manifests share: band shapes, their conditions, and the arguments of `splits`."""
+
+from collections.abc import Iterator
+
+from kernelpool.kernels.common import describe
+from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
+from kernelpool.manifest import Arg
+from kernelpool.ops.schemas.mla_reduce import FP8S, Reduce
+from kernelpool.problem import DTYPE_BYTES
+from kernelpool.target import Target
+
+
+def vector_of(dtype: str) -> int:
+    return 16 // DTYPE_BYTES[dtype]
+
+
+def arguments(dtype: str, out: str) -> list[Arg]:
+    ranks = {"partial_out": 3, "partial_lse": 2, "out": 3, "lse_out": 2}
+    steps = {f"{name}_step{i}": f"{name}.stride{i}" for name, rank in ranks.items() for i in range(rank)}
+    return [
+        *describe.pointers(partial_out=dtype, out="uint8" if out in FP8S else out),
+        *describe.pointers(partial_lse="fp32", lse_out="fp32", indptr="int32", partial_map="int32"),
+        *describe.ints(wide=True, **steps),
+        *describe.ints("h", "d", "q", "keep_out", "keep_lse"),
+        *describe.ints(rows="partial_out.size0", entries="partial_map.size0"),
+    ]
+
+
+def conditions(dtype: str, out: str, is_packed: bool) -> list[str]:
+    # The margins keep a position plus a band's length within 32 bits.
+    found = [f"dtype == '{dtype}'", f"out == '{out}'", "partial_map.size0 < 1 << 30", "out.size0 < 1 << 30"]
+    if is_packed:
+        found += [*describe.vectorisable("partial_out", dtype, 3), *describe.vectorisable("out", out, 3)]
+        found += [f"d % {max(vector_of(dtype), vector_of(out))} == 0"]
+    return found
+
+
+def shapes(problem: Reduce, target: Target) -> Iterator[Parameters]:
+    """First the widest band that still gives every CU work, then its neighbours."""
+    vector = vector_of(problem.dtype)
+    if problem.sliced or problem.d % max(vector, vector_of(problem.out)):
+        return
+    line, rows = 8 * vector, problem.b * problem.q * problem.h
+    width = widest = max(next_pow2(min(problem.d, 512)), line)
+    while width > line and rows * cdiv(problem.d, width) < 0.9 * target.cus:
+        width //= 2
+    for band in (width, width // 2, 2 * width):
+        if line <= band <= widest:
+            splits = min(
+                max(next_pow2(problem.s), 4), 256 * line // band, 8 if rows > 4 * target.cus else 128
+            )
+            for loads in (8, 4, 2):
+                warps = splits * band // (vector * describe.lanes_of(target) * loads)
+                yield {"splits": splits, "width": band, "warps": min(max(warps, 1), 8)}

@@ -1,0 +1,77 @@
+"""What the manifests of both RoPE ops share: tile shapes, their conditions, and the arguments of `heads`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelpool.kernels.common import describe
+from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
+from kernelpool.manifest import Arg, Manifest
+from kernelpool.ops.schemas.qk_norm_rope import Heads
+from kernelpool.target import Target
+
+HALF = "((rotary if rotary else d) // 2)"
+WIDEST_WHOLE_HEAD = 1024
+_RESIDENT_WARPS = 64  # on one SM; blocks of later waves start after their inputs are ready
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    pairs: int
+    rest: int = 0
+    style: str = "any"  # "any" loops over a head of any size and alignment
+    warps: int = 4
+    dependent: int = 0
+
+
+LOOPED = Tile(rows=16, pairs=32)
+
+
+def manifest(
+    function: Any,
+    tile: Tile,
+    groups: str,
+    dtypes: Mapping[str, str],
+    more_args: Sequence[Arg] = (),
+    requires: Sequence[str] = (),
+) -> Manifest:
+    """`dtypes` has each tensor's, by name. `groups` counts the groups of `tile.rows` tokens."""
+    args = [
+        *describe.pointers(**dtypes),
+        *describe.ints("b", "t", "hq", "hk", "d", half=HALF, pair_step="2 if style == 'interleaved' else 1"),
+        *describe.ints(early_blocks=f"cus * {_RESIDENT_WARPS // tile.warps}"),
+        Arg("eps", "fp32", "eps"),
+        *more_args,
+    ]
+    conditions = [*requires]
+    for name, dtype in dtypes.items():
+        rank = 1 if "weight" in name else 2 if name.startswith("cos_sin") else 4
+        steps = {f"{name}_step{axis}": f"{name}.stride{axis}" for axis in range(rank - 1)}
+        args += describe.ints(wide=True, **steps)
+        conditions += [f"{name}.dtype == '{dtype}'"]
+        conditions += describe.vectorisable(name, dtype, rank) if tile.style != "any" else []
+    if tile.style != "any":
+        conditions += [f"style == '{tile.style}'", f"{HALF} % 8 == 0", f"{HALF} <= {tile.pairs}"]
+        conditions += ["d % 8 == 0", f"d - {HALF} * 2 <= {tile.rest}"]
+    constants = {"ROWS": tile.rows, "PAIRS": tile.pairs, "REST": tile.rest, "STYLE": tile.style}
+    grid = [f"({groups}) * (hq + hk)"]
+    launch = describe.launch(
+        function, grid, args, constants, warps=tile.warps, dependent=bool(tile.dependent)
+    )
+    return Manifest(requires=tuple(conditions), launches=(launch,))
+
+
+def whole_tiles(problem: Heads, target: Target) -> Iterator[Parameters]:
+    if problem.sliced or problem.rotated % 16 or problem.d % 8 or problem.d > WIDEST_WHOLE_HEAD:
+        return
+    pairs = next_pow2(problem.rotated // 2)
+    rest = next_pow2(problem.d - problem.rotated) if problem.rotary else 0
+    lanes = describe.lanes_of(target)
+    rows = problem.b * problem.tokens * (problem.hq + problem.hk)
+    is_small = rows * problem.d < target.cus * 4096
+    shapes = [(16, 4), (32, 4), (16, 8), (16, 2), (32, 2), (32, 8), (8, 4), (16, 1), (8, 8)]
+    for values_per_thread, warps in [(16, 2), *shapes] if is_small else shapes:
+        tile = {"pairs": pairs, "rest": rest, "style": problem.style, "warps": warps}
+        rows = cdiv(values_per_thread * warps * lanes, next_pow2(problem.d))
+        yield tile | {"rows": rows, "dependent": int(describe.has_dependent_launch(target))}
