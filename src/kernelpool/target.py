@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kernelpool.amd_cards import visible_xcds
 from kernelpool.errors import KernelpoolError
 
 AMD_ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1201")
@@ -31,6 +32,11 @@ class Target:
     def fp8(self) -> str:
         """The e4m3 flavour that the chip computes in."""
         return "fp8fnuz" if self.arch == "gfx942" else "fp8"
+
+    @property
+    def xcds(self) -> int:
+        """The visible dies, each with an L2 cache of its own. Consecutive blocks go to them in turn."""
+        return visible_xcds(self.arch, self.sku, self.cus)
 
     @property
     def shared_bytes(self) -> int:

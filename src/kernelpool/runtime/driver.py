@@ -35,5 +35,5 @@ class Driver:
         """A function from a tensor's address to its descriptor."""
         raise DriverError("this device has no tensor maps")
 
-    def watch(self, buffers: Sequence[tuple[int, int]]) -> None:
-        """Emulated devices only: the (address, bytes) of all that the coming launches may touch."""
+    def watch(self, buffers: Sequence[tuple[str, int, int]]) -> None:
+        """Emulated devices only: the (name, address, bytes) of all that the coming launches may touch."""

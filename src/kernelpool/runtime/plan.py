@@ -119,7 +119,8 @@ def binary_plan(built: Built, site: Site, device: Device, memory: Memory | None 
             spans = [
                 0 if tensor is None else span(tensor) for tensor in (*tensors[: -len(outputs)], *outputs)
             ]
-            driver.watch(list(zip(addresses, [*spans, *map(sizes.get, slots[len(spans) :])], strict=True)))
+            spans += [sizes[name] for name in slots[len(spans) :]]
+            driver.watch(list(zip(slots, addresses, spans, strict=True)))
         for start, words, pointers, buffer, maps in launches:
             for word, slot in pointers:
                 words[word] = addresses[slot]
