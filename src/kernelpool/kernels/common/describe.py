@@ -1,5 +1,6 @@
 """Short ways to write the manifest of a Triton function."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -46,6 +47,17 @@ def ints(*facts: str, wide: bool = False, **expressions: str | int) -> list[Arg]
     """Integers: facts under their own names, and named expressions."""
     values = {**{name: name for name in facts}, **expressions}
     return [Arg(name, "i64" if wide else "i32", str(value)) for name, value in values.items()]
+
+
+def strided(tensor: str, dtype: str, axes: int) -> list[Arg]:
+    """The tuple (at, step0, step1, ...): a tensor's address and 64-bit strides."""
+    steps = (Arg(f"{tensor}.step{axis}", "i64", f"{tensor}.stride{axis}") for axis in range(axes))
+    return [Arg(f"{tensor}.at", f"*{dtype}", tensor), *steps]
+
+
+def members(name: str, args: Iterable[Arg]) -> list[Arg]:
+    """The arguments as one named tuple."""
+    return [dataclasses.replace(arg, name=f"{name}.{arg.name}") for arg in args]
 
 
 def tensor_map(name: str, tensor: str, dtype: str, box: Sequence[int], swizzle: int = 0) -> Arg:

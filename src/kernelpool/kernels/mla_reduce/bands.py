@@ -15,14 +15,16 @@ def vector_of(dtype: str) -> int:
 
 
 def arguments(dtype: str, out: str) -> list[Arg]:
-    ranks = {"partial_out": 3, "partial_lse": 2, "out": 3, "lse_out": 2}
-    steps = {f"{name}_step{i}": f"{name}.stride{i}" for name, rank in ranks.items() for i in range(rank)}
+    sizes = describe.ints(
+        "b", "h", "d", "q", "keep_out", "keep_lse", rows="partial_out.size0", entries="partial_map.size0"
+    )
     return [
-        *describe.pointers(partial_out=dtype, out="uint8" if out in FP8S else out),
-        *describe.pointers(partial_lse="fp32", lse_out="fp32", indptr="int32", partial_map="int32"),
-        *describe.ints(wide=True, **steps),
-        *describe.ints("h", "d", "q", "keep_out", "keep_lse"),
-        *describe.ints(rows="partial_out.size0", entries="partial_map.size0"),
+        *describe.strided("partial_out", dtype, 3),
+        *describe.strided("partial_lse", "fp32", 2),
+        *describe.pointers(indptr="int32", partial_map="int32"),
+        *describe.strided("out", "uint8" if out in FP8S else out, 3),
+        *describe.strided("lse_out", "fp32", 2),
+        *describe.members("sizes", sizes),
     ]
 
 

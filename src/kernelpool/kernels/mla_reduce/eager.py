@@ -23,27 +23,27 @@ from kernelpool.target import Target
 MOST_ROUNDS = 8  # of `splits` splits each, were one tile to own the whole map
 
 
-# fmt: off
 @gluon.jit
-def reduce_eager(  # type: ignore[no-untyped-def]
-    partial_out, partial_out_step0, partial_out_step1, partial_out_step2,
-    partial_lse, partial_lse_step0, partial_lse_step1, indptr, partial_map,
-    out, out_step0, out_step1, out_step2, lse_out, lse_out_step0, lse_out_step1,
-    q, h, d, rows, entries, keep_out, keep_lse,
-    SPLITS: gl.constexpr, WIDTH: gl.constexpr, VECTOR: gl.constexpr, OUT: gl.constexpr,
-    GRAIN: gl.constexpr, AHEAD: gl.constexpr, DEPENDENT: gl.constexpr,
-):
-    partials = (
-        partial_out, (partial_out_step0, partial_out_step1, partial_out_step2),
-        partial_lse, (partial_lse_step0, partial_lse_step1), rows, d,
-    )
-    results = (
-        out, (out_step0, out_step1, out_step2), lse_out, (lse_out_step0, lse_out_step1), d, keep_out, keep_lse,
-    )
-    # fmt: on
+def reduce_eager(
+    partial_out: gl.tuple,
+    partial_lse: gl.tuple,
+    indptr: gl.tensor,
+    partial_map: gl.tensor,
+    out: gl.tuple,
+    lse_out: gl.tuple,
+    sizes: gl.tuple,
+    SPLITS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    VECTOR: gl.constexpr,
+    OUT: gl.constexpr,
+    GRAIN: gl.constexpr,
+    AHEAD: gl.constexpr,
+    DEPENDENT: gl.constexpr,
+) -> None:
+    partials, entries = (partial_out, partial_lse, sizes), sizes.entries
     if AHEAD:
         gdc_launch_dependents()
-    tile, step, head, left = shared.place_of(gl.program_id(0), q, h, d, WIDTH)
+    tile, step, head, left = shared.place_of(gl.program_id(0), sizes, WIDTH)
     split, lane = shared.band_of(SPLITS, WIDTH, VECTOR, 32)
     place = (step, head, left + lane)
     early_begin, early_end = bounds_of(indptr, tile, entries, True)
@@ -64,10 +64,12 @@ def reduce_eager(  # type: ignore[no-untyped-def]
     sums = shared.summed(values, logs)
     if end - begin > SPLITS:
         sums = shared.with_later_splits(sums, partials, partial_map, begin + SPLITS, end, split, place)
-    shared.store_row(results, sums, tile * q + step, place, end <= begin, OUT)
+    shared.store_row((out, lse_out, sizes), sums, tile * sizes.q + step, place, end <= begin, OUT)
 
 
-def kernel(dtype: str, out: str, splits: int, width: int, warps: int, ahead: int = 0, grain: int = 2) -> Manifest:
+def kernel(
+    dtype: str, out: str, splits: int, width: int, warps: int, ahead: int = 0, grain: int = 2
+) -> Manifest:
     constants = {"SPLITS": splits, "WIDTH": width, "VECTOR": bands.vector_of(dtype), "OUT": out}
     constants |= {"AHEAD": ahead, "GRAIN": grain}
     grid, args = [f"b * q * h * cdiv(d, {width})"], bands.arguments(dtype, out)

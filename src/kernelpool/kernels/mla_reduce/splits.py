@@ -32,9 +32,9 @@ def band_of(SPLITS: gl.constexpr, WIDTH: gl.constexpr, VECTOR: gl.constexpr, LAN
 
 
 @gluon.jit
-def place_of(block: gl.tensor, q: gl.tensor, h: gl.tensor, d: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+def place_of(block: gl.tensor, sizes: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
     """A block's tile, its row within the tile, its head and its first column."""
-    bands = (d.to(gl.uint32) + WIDTH - 1) // WIDTH
+    q, h, bands = sizes.q, sizes.h, (sizes.d.to(gl.uint32) + WIDTH - 1) // WIDTH
     of_head = block.to(gl.uint32) // bands
     of_row = of_head // h.to(gl.uint32)
     tile = (of_row // q.to(gl.uint32)).to(gl.int32)
@@ -62,13 +62,13 @@ def firsts_of(
 @gluon.jit
 def locate(partials: gl.tuple, firsts: gl.tensor, place: gl.tuple) -> gl.tuple:
     """The addresses of row `step` of each split and their mask, and the same for its lse."""
-    values, value_steps, logs, log_steps, rows, d = partials
+    values, logs, sizes = partials
     step, head, column = place
-    row, exists = firsts.to(gl.uint32), (firsts >= 0) & (firsts < rows - step)
-    values += head * value_steps[1] + step * value_steps[0] + column * value_steps[2]
-    logs += head * log_steps[1] + step * log_steps[0]
-    inside = exists[:, None] & (column < d)[None, :]
-    return values[None, :] + (row * value_steps[0])[:, None], inside, logs + row * log_steps[0], exists
+    row, exists = firsts.to(gl.uint32), (firsts >= 0) & (firsts < sizes.rows - step)
+    of_columns = values.at + (step * values.step0 + head * values.step1) + column * values.step2
+    of_values = of_columns[None, :] + (row * values.step0)[:, None]
+    of_logs = logs.at + (step * logs.step0 + head * logs.step1) + row * logs.step0
+    return of_values, exists[:, None] & (column < sizes.d)[None, :], of_logs, exists
 
 
 @gluon.jit
@@ -129,16 +129,16 @@ def with_later_splits(
 def store_row(
     results: gl.tuple, sums: gl.tuple, row: gl.tensor, place: gl.tuple, is_empty: gl.tensor, OUT: gl.constexpr
 ) -> None:
-    out, out_steps, lse_out, lse_steps, d, keep_out, keep_lse = results
+    out, lse_out, sizes = results
     _, head, column = place
     peak, total, merged = sums
     merged *= gl.where(total == 0, 0.0, 1 / total)
-    if out.dtype.element_ty == gl.uint8:
+    if out.at.dtype.element_ty == gl.uint8:
         merged = gl.where(merged == merged, to_eight_bits(merged, OUT, False), 0x7F if OUT == "fp8" else 0x80)
-    addresses = out + (row * out_steps[0] + head * out_steps[1]) + column * out_steps[2]
-    gl.store(addresses, merged, (column < d) & ((keep_out == 0) | ~is_empty))
-    addresses = lse_out + (row * lse_steps[0] + head * lse_steps[1]) + 0 * column
-    gl.store(addresses, peak + gl.log(total), (column == 0) & ((keep_lse == 0) | ~is_empty))
+    addresses = out.at + (row * out.step0 + head * out.step1) + column * out.step2
+    gl.store(addresses, merged, (column < sizes.d) & ((sizes.keep_out == 0) | ~is_empty))
+    addresses = lse_out.at + (row * lse_out.step0 + head * lse_out.step1) + 0 * column
+    gl.store(addresses, peak + gl.log(total), (column == 0) & ((sizes.keep_lse == 0) | ~is_empty))
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""RMSNorm and RoPE. Kernels see q, k and the outputs as [B, T, H, D] with D packed, and positions as [B, T]."""
+"""RMSNorm and RoPE. Kernels see heads as [B, T, H, D] with D packed, and positions as [B, T]."""
 
 from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU
 

@@ -15,55 +15,47 @@ from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
 def norm_rope(
     place: tl.tuple,
     sizes: tl.tuple,
-    source: tl.tuple,
-    target: tl.tuple,
-    weight: tl.tensor,
-    table: tl.tuple,
-    positions: tl.tensor,
-    position_steps: tl.tuple,
+    x: tl.tuple,
+    weight: tl.tuple,
+    out: tl.tuple,
+    cos_sin: tl.tuple,
+    positions: tl.tuple,
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
     REST: tl.constexpr,
     STYLE: tl.constexpr,
     ROUND_NORM: tl.constexpr,
     DEPENDENT: tl.constexpr,
+    GRAIN: tl.constexpr,
 ) -> None:
-    """The `slot`th ROWS rows of a group. `source` and `target` are a pointer and its three strides."""
-    group, slot, heads, tokens = place
-    batches, d, half, pair_step, eps, early_blocks = sizes
-    cos_sin, table_rows, table_step = table
+    """The `slot`th ROWS rows of a group, in a stream whose tokens start at `first` in the output."""
+    group, slot, heads, tokens, first = place
+    d, half = sizes.d, sizes.half
     row = (slot * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.uint32)
-    flat_token = group.to(tl.uint32) * ROWS + row // heads.to(tl.uint32)
-    head = row % heads.to(tl.uint32)
+    flat_token, head = group.to(tl.uint32) * ROWS + row // heads.to(tl.uint32), row % heads.to(tl.uint32)
     batch, token = flat_token // tokens.to(tl.uint32), flat_token % tokens.to(tl.uint32)
-    live = batch < batches.to(tl.uint32)
-    batch, token, head = batch.to(tl.int64), token.to(tl.int64), head.to(tl.int64)
-    x = source[0] + (batch * source[1] + token * source[2] + head * source[3])
-    out = target[0] + (batch * target[1] + token * target[2] + head * target[3])
-    if DEPENDENT and tl.program_id(0) < early_blocks:
-        _prefetch_rows(x, d, live, PAIRS, 8)
-        _prefetch_rows(weight + 0 * head, d, head == 0, PAIRS, 8)
+    live = batch < sizes.b.to(tl.uint32)
+    source = x.at + (batch * x.step0 + token * x.step1 + head * x.step2)
+    target = out.at + first * out.step1 + (batch * out.step0 + token * out.step1 + head * out.step2)
+    if DEPENDENT and GRAIN > 0 and tl.program_id(0) < sizes.early_blocks:
+        column = GRAIN * tl.arange(0, (2 * PAIRS + GRAIN - 1) // GRAIN)[None, :]
+        prefetch(source + column, live & (column < d))
+        prefetch(weight.at + column, column < d)
         if positions is None:
-            _prefetch_rows(cos_sin + token * table_step, 2 * half, live & (head == 0), PAIRS, 8)
+            angles = cos_sin.at + token * cos_sin.step0 + column // 2
+            prefetch(angles, live & (head == 0) & (column < 2 * half))
+            prefetch(angles + half, live & (head == 0) & (column < 2 * half))
     wait_for_inputs(DEPENDENT)
     if positions is None:
-        angles, turns = cos_sin + token * table_step, live
+        position, turns = token, live
     else:
-        position = tl.load(positions + (batch * position_steps[0] + token * position_steps[1]), live, -1)
-        angles, turns = cos_sin + position * table_step, (position >= 0) & (position < table_rows)
-    rows = (x, out, angles, live, turns)
+        position = tl.load(positions.at + (batch * positions.step0 + token * positions.step1), live, -1)
+        turns = (position >= 0) & (position < positions.limit)
+    rows = (source, target, cos_sin.at + position * cos_sin.step0, live, turns)
     if STYLE == "any":
-        _looped(rows, weight, d, half, pair_step, eps, PAIRS, ROUND_NORM)
+        _looped(rows, weight.at, d, half, sizes.pair_step, sizes.eps, PAIRS, ROUND_NORM)
     else:
-        _whole(rows, weight, d, half, eps, PAIRS, REST, STYLE, ROUND_NORM)
-
-
-@triton.jit
-def _prefetch_rows(
-    rows: tl.tensor, size: tl.tensor, live: tl.tensor, PAIRS: tl.constexpr, LANES: tl.constexpr
-) -> None:
-    column = tl.arange(0, tl.constexpr(max(PAIRS // LANES, 1)))[None, :] * (2 * LANES)
-    prefetch(rows + column, live & (column < size))
+        _whole(rows, weight.at, d, half, sizes.eps, PAIRS, REST, STYLE, ROUND_NORM)
 
 
 @triton.jit

@@ -23,6 +23,8 @@ class Tile:
     style: str = "any"  # "any" loops over a head of any size and alignment
     warps: int = 4
     dependent: int = 0
+    grain: int = 16
+    ahead: int = 0
 
 
 LOOPED = Tile(rows=16, pairs=32)
@@ -37,24 +39,27 @@ def manifest(
     requires: Sequence[str] = (),
 ) -> Manifest:
     """`dtypes` has each tensor's, by name. `groups` counts the groups of `tile.rows` tokens."""
-    args = [
-        *describe.pointers(**dtypes),
-        *describe.ints("b", "t", "hq", "hk", "d", half=HALF, pair_step="2 if style == 'interleaved' else 1"),
-        *describe.ints(early_blocks=f"cus * {_RESIDENT_WARPS // tile.warps}"),
-        Arg("eps", "fp32", "eps"),
-        *more_args,
-    ]
+    sizes = {"half": HALF, "pair_step": "2 if style == 'interleaved' else 1"}
+    sizes["early_blocks"] = f"cus * {min(_RESIDENT_WARPS // tile.warps, 32)}"
+    members = [*describe.ints("b", "t", "hq", "hk", "d", wide=False, **sizes), Arg("eps", "fp32", "eps")]
+    args = [*describe.members("sizes", members), *more_args]
     conditions = [*requires]
     for name, dtype in dtypes.items():
         rank = 1 if "weight" in name else 2 if name.startswith("cos_sin") else 4
-        steps = {f"{name}_step{axis}": f"{name}.stride{axis}" for axis in range(rank - 1)}
-        args += describe.ints(wide=True, **steps)
+        args += describe.strided(name, dtype, rank - 1)
         conditions += [f"{name}.dtype == '{dtype}'"]
         conditions += describe.vectorisable(name, dtype, rank) if tile.style != "any" else []
     if tile.style != "any":
         conditions += [f"style == '{tile.style}'", f"{HALF} % 8 == 0", f"{HALF} <= {tile.pairs}"]
         conditions += ["d % 8 == 0", f"d - {HALF} * 2 <= {tile.rest}"]
-    constants = {"ROWS": tile.rows, "PAIRS": tile.pairs, "REST": tile.rest, "STYLE": tile.style}
+    constants = {
+        "ROWS": tile.rows,
+        "PAIRS": tile.pairs,
+        "REST": tile.rest,
+        "STYLE": tile.style,
+        "GRAIN": tile.grain,
+        "AHEAD": tile.ahead,
+    }
     grid = [f"({groups}) * (hq + hk)"]
     launch = describe.launch(
         function, grid, args, constants, warps=tile.warps, dependent=bool(tile.dependent)
