@@ -8,6 +8,7 @@ import typer
 
 from kernelpool.cli import _shapes as sh
 from kernelpool.cli._output import JsonFlag, note, print_json, print_table, progress
+from kernelpool.errors import KernelpoolError
 
 app = typer.Typer()
 
@@ -25,19 +26,23 @@ def bench(
     listed: Annotated[
         Path | None, typer.Option(help="A table of the times of peers that cannot run here.")
     ] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write a page of charts to this file.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Check each op, and time it beside plain torch and the hardware's floor."""
+    from kernelpool.bench.html import write_page
     from kernelpool.bench.listed import read_listed
     from kernelpool.bench.measure import measure
     from kernelpool.runtime.device import best_devices
 
     device = best_devices()[0]
     problems = sh.load(files, op, tp, quant, tokens, target=device.target)
-    others, rows = read_listed(listed) if listed else {}, []
+    others, rows, measurements = read_listed(listed) if listed else {}, [], []
+    if html and (html.is_dir() or not html.parent.is_dir()):
+        raise KernelpoolError(f"--html: {html} is not a file in a folder that exists")
     note(f"Timing on {device.target}, in microseconds.")
     for problem in progress(problems, len(problems), "Timing"):
-        found = measure(problem, device, mode)
+        measurements.append(found := measure(problem, device, mode))
         row: dict[str, Any] = {
             "op": problem.op,
             "sizes": problem.sizes,
@@ -54,6 +59,8 @@ def bench(
         rows.append(
             {**row, "kernel": found.kernel, "peers": found.peers, "peer_failures": found.peer_failures}
         )
+    if html:
+        write_page(html, measurements, device, mode)
     if as_json:
         return print_json({"target": str(device.target), "mode": mode, "rows": rows})
     columns = list(rows[0])[:-2]

@@ -1,21 +1,26 @@
-"""`kernelpool tune`."""
+"""`kernelpool tune`. The flags with underscores are spelt as AITER's tuners spell them."""
 
-import collections
 import contextlib
-import dataclasses
 import math
-import statistics
 import time
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kernelpool.cli import _shapes as sh
-from kernelpool.cli._output import JsonFlag, note, print_json, print_table, progress
+from kernelpool.cli._output import JsonFlag, note, progress
+from kernelpool.cli._tuned import print_results
+from kernelpool.cli.bench import bench
 from kernelpool.errors import KernelpoolError
+from kernelpool.problem import Problem
+from kernelpool.shapes.sources import MISSED
+from kernelpool.store import misses, table, winners
 
 if TYPE_CHECKING:
-    from kernelpool.tuner.entry import Result
+    from kernelpool.tuner.entry import Result, Rules
+    from kernelpool.tuner.racer import Racer
 
 app = typer.Typer()
 _FINE = ("tuned", "already tuned", "out of time")
@@ -28,6 +33,7 @@ def tune(
     tp: sh.TpOption = 1,
     quant: sh.QuantOption = None,
     tokens: sh.TokensOption = None,
+    missed: Annotated[bool, typer.Option("--missed", help="Tune what calls found no winner for.")] = False,
     budget: Annotated[float, typer.Option(min=0, help="Start no race after this many seconds.")] = math.inf,
     retune: Annotated[bool, typer.Option("--all", help="Race tuned problems again.")] = False,
     only: Annotated[list[str] | None, typer.Option(help="Let only this family or kernel challenge.")] = None,
@@ -37,86 +43,109 @@ def tune(
     time_limit: Annotated[
         float, typer.Option(min=0.1, help="Seconds before a candidate counts as hung.")
     ] = 60,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Race on this Ray cluster's GPUs.")
+    ] = None,
+    most_gpus: Annotated[int | None, typer.Option("--mp", min=1, help="Use at most this many GPUs.")] = None,
+    inputs: Annotated[list[Path] | None, typer.Option("--untune_file", "-i", help="One more FILE.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--tune_file", "-o", help="Also put these problems' winners in this table.")
+    ] = None,
+    compare: Annotated[
+        bool,
+        typer.Option("--compare", help="Race again, show the time before and after, and record nothing."),
+    ] = False,
+    update_improved: Annotated[
+        bool, typer.Option("--update_improved", help="With --compare, record what improved.")
+    ] = False,
+    least_gain: Annotated[
+        float,
+        typer.Option("--min_improvement_pct", min=0, max=100, help="By how much a challenger must win."),
+    ] = 3.0,
+    run_config: Annotated[bool, typer.Option("--run_config", help="Tune nothing, and run bench.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Check, race and record the best kernel for each problem. A stopped run resumes where it was."""
-    from kernelpool.tuner.worker import start_nursery
-
-    started = time.monotonic()
-    problems = sh.load(files, op, tp, quant, tokens)
-    start_nursery()  # it imports torch while this process does
-
-    from kernelpool.runtime import catalogue
-    from kernelpool.runtime.device import best_devices
-    from kernelpool.store import winners
-    from kernelpool.tuner import session
-    from kernelpool.tuner.entry import Rules
-    from kernelpool.tuner.racer import LocalRacer
-
-    if unknown := [name for name in only or () if not catalogue.ops_with(name)]:
-        raise KernelpoolError(f"--only: no op has a kernel or family called {unknown[0]}")
-    winners.record([])  # a store that cannot be written is found out before any work is done
-    devices = best_devices()
-    if not devices[0].is_gpu:
-        note("No GPU was found, so the CPU's candidates are raced.")
-    rules = Rules(retune=retune, atomics=atomics, only=only or None)
-    with contextlib.ExitStack() as stack:
-        racers = [
-            stack.enter_context(contextlib.closing(LocalRacer(device, time_limit))) for device in devices
-        ]
-        order = {work: index for index, work in enumerate(session.work_of(problems, racers))}
-        coming = session.tune(problems, racers, rules, budget_seconds=budget)
-        results = sorted(progress(coming, len(order), "Tuning"), key=lambda r: order[r.problem, r.target])
-    if as_json:
-        print_json(
-            [{**_row(r), "trials": {n: dataclasses.asdict(t) for n, t in r.trials.items()}} for r in results]
+    started, files = time.monotonic(), [*(files or ()), *(inputs or ())]
+    if update_improved and not compare:
+        raise KernelpoolError("--update_improved needs --compare")
+    if run_config:
+        if ray is not None or compare:
+            raise KernelpoolError("--run_config times this machine as it is: it takes no --ray or --compare")
+        return bench([*files, *[Path(MISSED)] * missed], op, tp, quant, tokens, as_json=as_json)
+    listed = sh.load(files, op, tp, quant, tokens) if files or not missed else []
+    called = misses.everything() if missed else []
+    if not (listed or called):
+        note("No call has missed a winner, so there is nothing to tune.")
+        return print_results([], 0, compare=compare, as_json=True) if as_json else None
+    # A store or a table that cannot be written is found out before any work is done.
+    if is_recording := update_improved or not compare:
+        winners.record([])
+        if output:
+            table.update(output, [])
+    with _racers(ray, most_gpus, time_limit) as racers:
+        rules = _rules(retune or compare, least_gain, atomics, only)
+        results = _race(listed, called, racers, rules, budget, compare=compare, is_recording=is_recording)
+    print_results(results, time.monotonic() - started, compare=compare, as_json=as_json)
+    if not is_recording:
+        note("Nothing was recorded; --update_improved does that.")
+    elif output:
+        table.update(
+            output, filter(None, (winners.lookup(result.target, result.problem) for result in results))
         )
-    else:
-        _print_summary(results, time.monotonic() - started)
     if failed := [result for result in results if result.status not in _FINE]:
         raise KernelpoolError(
             f"{len(failed)} not tuned; the first is {failed[0].problem}: {failed[0].status}"
         )
 
 
-def _row(result: "Result") -> dict[str, Any]:
-    winner = result.winner
-    default_us = winner.default_us or None if winner else None
-    return {
-        "target": str(result.target),
-        "op": result.problem.op,
-        "sizes": result.problem.sizes,
-        "status": result.status,
-        "default": result.default or None,
-        "default_us": default_us,
-        "us": winner and winner.us,
-        "speed_up": default_us / winner.us if winner and default_us and winner.us else None,
-        "winner": winner and winner.kernel,
-    }
+@contextlib.contextmanager
+def _racers(ray: str | None, most: int | None, time_limit: float) -> Iterator[list["Racer"]]:
+    from kernelpool.tuner.worker import start_nursery
+
+    start_nursery()  # it imports torch while this process does
+    if ray is None:
+        from kernelpool.tuner.racer import local_racers
+
+        opened = local_racers(most, time_limit)
+    else:
+        from kernelpool.tuner.cluster import ray_racers
+
+        opened = ray_racers(ray, most, time_limit)
+    with opened as racers:
+        if racers[0].target.vendor == "cpu":
+            note("No GPU was found, so the CPU's candidates are raced.")
+        yield racers
 
 
-def _print_summary(results: list["Result"], seconds: float) -> None:
-    rows = [_row(result) for result in results]
-    targets = list(dict.fromkeys(row["target"] for row in rows))
-    columns = ["target"] * (len(targets) > 1) + [
-        "op",
-        "sizes",
-        "default",
-        "default_us",
-        "us",
-        "speed_up",
-        "winner",
-    ]
-    shown = (
-        {**r, "default": (r["default"] or "-").partition(":")[0], "winner": r["winner"] or r["status"]}
-        for r in rows
-    )
-    print_table(columns, ([row[column] for column in columns] for row in shown))
-    faults = {name: (r.problem, t) for r in results for name, t in r.trials.items() if t.verdict != "passed"}
-    for name, (problem, trial) in faults.items():
-        note(f"{name} on {problem}: {trial.verdict}: {trial.detail.partition(chr(10))[0]}")
-    counts = collections.Counter(row["status"] for row in rows)
-    summary = f"{', '.join(f'{n} {status}' for status, n in counts.items())} on {', '.join(targets)} in {seconds:.1f} s"
-    if gains := [row["speed_up"] for row in rows if row["speed_up"]]:
-        summary += f"; {statistics.geometric_mean(gains):.2f}x the default on geometric mean"
-    print(summary)
+def _rules(retune: bool, least_gain: float, atomics: bool, only: list[str] | None) -> "Rules":
+    from kernelpool.runtime import catalogue
+    from kernelpool.tuner.entry import Rules
+
+    if unknown := [name for name in only or () if not catalogue.ops_with(name)]:
+        raise KernelpoolError(f"--only: no op has a kernel or family called {unknown[0]}")
+    return Rules(retune=retune, margin=least_gain / 100, atomics=atomics, only=only or None)
+
+
+def _race(
+    listed: list[Problem],
+    called: list[Problem],
+    racers: list["Racer"],
+    rules: "Rules",
+    budget: float,
+    *,
+    compare: bool,
+    is_recording: bool,
+) -> list["Result"]:
+    """The results in the order of the problems. A missed call keeps its own fp8 flavour."""
+    from kernelpool.tuner import session
+
+    work = list(dict.fromkeys([*session.work_of(listed, racers), *session.work_of(called, racers, False)]))
+
+    def save(result: "Result") -> None:
+        if result.winner and is_recording and (not compare or result.winner.kernel != result.incumbent):
+            winners.record([result.winner])
+
+    coming = session.run(work, racers, rules, budget_seconds=budget, save=save)
+    results = {(result.problem, result.target): result for result in progress(coming, len(work), "Tuning")}
+    return [results[pair] for pair in work]

@@ -1,11 +1,12 @@
 """`kernelpool winners`."""
 
+import contextlib
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kernelpool.cli._output import JsonFlag, note, print_json, print_table
+from kernelpool.cli._output import JsonFlag, note, print_json, print_table, progress
 from kernelpool.errors import KernelpoolError
 
 app = typer.Typer(
@@ -22,14 +23,31 @@ def list_winners(op: OpFilter = None, target: TargetFilter = "", as_json: JsonFl
 
 
 @app.command(epilog="Example: kernelpool winners check")
-def check(op: OpFilter = None, target: TargetFilter = "", as_json: JsonFlag = False) -> None:
-    """Fail if a winner's kernel has changed or is gone."""
-    from kernelpool.runtime.choose import staleness
+def check(
+    op: OpFilter = None,
+    target: TargetFilter = "",
+    timing: Annotated[bool, typer.Option(help="Race each winner against the default.")] = True,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fail if a winner is stale, is wrong, or now loses to the default. The store is left as it is."""
+    from kernelpool.tuner.audit import audit
+    from kernelpool.tuner.racer import local_racers
 
-    rows = [{**_row(w), "state": staleness(w.kernel, w.digest) or "sound"} for w in _selected(op, target)]
-    _show(rows, as_json)
-    if stale := sum(row["state"] != "sound" for row in rows):
-        raise KernelpoolError(f"{stale} of {len(rows)} winners are stale; `kernelpool tune` races them again")
+    stored = _selected(op, target)
+    with local_racers() if timing and stored else contextlib.nullcontext([]) as racers:
+        found = {
+            finding.winner: finding for finding in progress(audit(stored, racers), len(stored), "Checking")
+        }
+    now = (found[winner] for winner in stored)
+    _show(
+        [{**_row(f.winner), "us_now": f.us, "default_us_now": f.default_us, "state": f.state} for f in now],
+        as_json,
+    )
+    if flagged := sum(finding.is_flagged for finding in found.values()):
+        raise KernelpoolError(
+            f"{flagged} of {len(stored)} winners are stale or no longer win; to race them again, run "
+            "`kernelpool winners export -o old.csv`, then `kernelpool tune old.csv --all`"
+        )
 
 
 @app.command(epilog="Example: kernelpool winners export -o winners.csv")
@@ -51,13 +69,24 @@ def export(
 
 @app.command("import", epilog="Example: kernelpool winners import winners.csv")
 def import_winners(files: list[Path]) -> None:
-    """Add the winners of exported tables. If any row is bad, nothing is added."""
-    from kernelpool.store import winners
-    from kernelpool.store.table import read_winners
+    """Add the winners of exported tables. If any row is bad, nothing is added.
 
-    found = [winner for path in files for winner in read_winners(path)]
-    winners.record(found)
-    note(f"Imported {len(found)} winners.")
+    Where tables overlap, a row whose kernel is unchanged beats a stale one, and then the lowest time wins.
+    That row replaces the store's. The files are only read.
+    """
+    from kernelpool.store import winners
+    from kernelpool.store.table import merge, read_winners
+
+    rows = [winner for path in files for winner in read_winners(path)]
+    kept = merge(rows, _is_stale)
+    winners.record(kept)
+    note(f"Imported {len(kept)} winners from {len(rows)} rows.")
+
+
+def _is_stale(winner: Any) -> bool:
+    from kernelpool.runtime.choose import staleness  # it imports torch, so only where rows conflict
+
+    return bool(staleness(winner.kernel, winner.digest))
 
 
 def _selected(op: str | None, target: str) -> list[Any]:

@@ -28,7 +28,7 @@ def plan_for(op: Op, call: Call) -> tuple[Plan, bool]:
             if is_final:
                 from kernelpool.tuner import live  # only here: serving should not pay for importing it
 
-                live.tune(site.problem, device, settings)
+                live.tune([site.problem], device, settings)
         plan = _first_that_builds(site, device, settings)
     else:
         plan = callable_plan(site, op, specs, call.options)

@@ -13,6 +13,7 @@ from kernelpool.shapes import aiter, bundled, hipdnn, huggingface
 from kernelpool.shapes.found import USUAL_TOKENS, Hints, ShapeList
 from kernelpool.shapes.logs import read_log
 from kernelpool.shapes.members import Members
+from kernelpool.store import misses
 from kernelpool.tables import (
     MOST_LINE_CHARACTERS,
     MOST_LINES_ABOVE_HEADER,
@@ -22,6 +23,7 @@ from kernelpool.tables import (
     read_rows,
 )
 
+MISSED = "missed"  # names the record of calls that found no winner
 MOST_JSON_CHARACTERS = 16 << 20
 _OWN_COLUMNS = ("op", "sizes")
 
@@ -46,6 +48,9 @@ def read_problems(
             _read_file(path / "config.json", hints, found)
         elif path.exists():
             _read_file(path, hints, found)
+        elif name == MISSED:
+            for problem in misses.everything():
+                found.add(problem)
         elif name in bundled.tables():
             _read_file(bundled.tables()[name], hints, found)
         elif name in bundled.models():

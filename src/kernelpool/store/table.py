@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from kernelpool.errors import KernelpoolError
+from kernelpool.files import write_atomically
 from kernelpool.home import BUNDLED
-from kernelpool.problem import parse_cell, parse_problem
+from kernelpool.problem import Problem, parse_cell, parse_problem
 from kernelpool.store.winners import DETAILS, Winner, split
 from kernelpool.tables import Row, format_table, read_table
 from kernelpool.target import Target
@@ -32,9 +33,28 @@ def read_winners(path: Path) -> list[Winner]:
     return list(map(_winner, _rows(path)))
 
 
+def update(path: Path, winners: Iterable[Winner]) -> None:
+    """Put the winners in a table, keeping its other rows. A file that is no such table is refused."""
+    kept = read_winners(path) if path.exists() and path.stat().st_size else []
+    rows = {(winner.target, winner.problem): winner for winner in (*kept, *winners)}
+    write_atomically(path, format_winners(rows.values()).encode())
+
+
+def merge(winners: Iterable[Winner], is_stale: Callable[[Winner], bool]) -> list[Winner]:
+    """One for each target and problem, whatever their order: a sound one before a stale, then the fastest."""
+    rivals: dict[tuple[Target, Problem], set[Winner]] = {}
+    for winner in winners:
+        rivals.setdefault((winner.target, winner.problem), set()).add(winner)
+
+    def rank(winner: Winner) -> tuple[bool, float, str]:
+        return is_stale(winner), winner.us or math.inf, repr(winner)
+
+    return [min(rows, key=rank) if len(rows) > 1 else rows.pop() for rows in rivals.values()]
+
+
 @functools.cache
 def bundled(target: Target, op: str) -> list[Winner]:
-    """The winners shipped for this architecture and CU count. They are defaults, so any such SKU takes them."""
+    """Shipped for this architecture and CU count. They are defaults, so any such SKU takes them."""
     path = BUNDLED / "winners" / f"{target.arch}-{target.cus}.csv"
     return [_winner(row) for row in _rows(path) if row.cells["op"] == op] if path.is_file() else []
 

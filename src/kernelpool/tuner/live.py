@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import threading
 import warnings
+from collections.abc import Sequence
 
 import cloudpickle
 
@@ -26,15 +27,16 @@ _racer = functools.cache(LocalRacer)
 _distrusted: set[Winner] = set()
 
 
-def tune(problem: Problem, device: Device, settings: Settings) -> None:
+def tune(problems: Sequence[Problem], device: Device, settings: Settings) -> None:
     rules = Rules(atomics=settings.atomics)
     with _lock:
-        if Entry(problem, device.target, rules).is_settled:
+        if not (problems := [p for p in problems if not Entry(p, device.target, rules).is_settled]):
             return
         device.synchronize()  # the user's queued work would disturb the timings
-        (result,) = session.tune([problem], [_racer(device)], rules, save=_save, as_listed=False)
-    if not result.winner:
-        warnings.warn(f"{problem} was not tuned: {result.status}", KernelpoolWarning, stacklevel=1)
+        results = list(session.tune(problems, [_racer(device)], rules, save=_save, as_listed=False))
+    for result in results:
+        if not result.winner:
+            warnings.warn(f"{result.problem} was not tuned: {result.status}", KernelpoolWarning, stacklevel=1)
     forget_plans()
 
 

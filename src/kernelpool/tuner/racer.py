@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 
 from kernelpool.home import home
-from kernelpool.runtime.device import Device
+from kernelpool.runtime.device import Device, best_devices
 from kernelpool.target import Target
 from kernelpool.tuner import race
 from kernelpool.tuner.race import Job, Outcome, Trial
@@ -57,6 +57,14 @@ class LocalRacer:
 
     def close(self) -> None:
         self._worker.close()
+
+
+@contextlib.contextmanager
+def local_racers(most: int | None = None, time_limit: float = TIME_LIMIT_SECONDS) -> Iterator[list[Racer]]:
+    """A racer for each visible GPU, or else for the CPU."""
+    with contextlib.ExitStack() as stack:
+        racers = (LocalRacer(device, time_limit) for device in best_devices()[:most])
+        yield [stack.enter_context(contextlib.closing(racer)) for racer in racers]
 
 
 @contextlib.contextmanager

@@ -38,12 +38,31 @@ def tune(
     save: Callable[[Winner], None] = lambda winner: winners.record([winner]),
 ) -> Iterator[Result]:
     """A result for each of `work_of`, as it comes. Each winner is saved at once, so a killed run resumes."""
+
+    def save_winner(result: Result) -> None:
+        if result.winner:
+            save(result.winner)
+
+    work = work_of(problems, racers, as_listed)
+    return run(work, racers, rules, budget_seconds=budget_seconds, jobs=jobs, save=save_winner)
+
+
+def run(
+    work: Iterable[tuple[Problem, Target]],
+    racers: Sequence[Racer],
+    rules: Rules | None = None,
+    *,
+    budget_seconds: float = math.inf,
+    jobs: int | None = None,
+    save: Callable[[Result], None] = lambda result: None,
+) -> Iterator[Result]:
+    """Race each problem on its target. `save` is given each race's result the moment that it ends."""
     deadline = time.monotonic() + budget_seconds
     idle: dict[Target, queue.SimpleQueue[Racer]] = {racer.target: queue.SimpleQueue() for racer in racers}
     for racer in racers:
         idle[racer.target].put(racer)
 
-    def run(entry: Entry) -> Result:
+    def race(entry: Entry) -> Result:
         if time.monotonic() > deadline:
             return Result(entry.target, entry.problem, "out of time")
         job, racer = entry.job(), idle[entry.target].get()
@@ -51,8 +70,7 @@ def tune(
             result = entry.result(racer.race(job))
         finally:
             idle[entry.target].put(racer)
-        if result.winner:
-            save(result.winner)
+        save(result)
         return result
 
     with contextlib.ExitStack() as stack:
@@ -61,14 +79,14 @@ def tune(
         for pool in threads.values():
             stack.callback(pool.shutdown, cancel_futures=True)
         pending: set[Future[Result]] = set()
-        for problem, target in work_of(problems, racers, as_listed):
+        for problem, target in work:
             if time.monotonic() > deadline:
                 yield Result(target, problem, "out of time")
             elif (entry := Entry(problem, target, rules or Rules())).is_settled:
                 yield Result(target, problem, "already tuned", entry.stored)
             else:
                 entry.start_builds(compiler)
-                pending.add(threads[target].submit(run, entry))
+                pending.add(threads[target].submit(race, entry))
             is_full = len(pending) >= _LOOK_AHEAD + len(racers)
             done, pending = wait(pending, None if is_full else 0, FIRST_COMPLETED)
             yield from (future.result() for future in done)

@@ -1,0 +1,126 @@
+"""What stands in for a layer's `forward`: the pool's op, or torch's own where that would serve anyway."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from kernelpool.dispatch.explain import intercept
+from kernelpool.ops.conv2d import conv2d
+from kernelpool.ops.gemm import gemm
+from kernelpool.runtime.choose import choices
+from kernelpool.runtime.settings import local
+from kernelpool.runtime.site import Site, site_of
+
+_PLAIN = (Tensor, nn.Parameter)  # sharded, quantised and fake tensors bring their own `linear` and `conv2d`
+
+
+class Route:
+    """Holds no weights, so whatever moves, ties or replaces the layer's parameters goes on working."""
+
+    layer_type: ClassVar[type[nn.Module]]
+    own_methods: ClassVar[tuple[str, ...]]  # a layer that overrides one of these computes something else
+    pool: ClassVar[Callable[..., Tensor]]
+    vendor: ClassVar[Callable[..., Tensor]]
+
+    def __init__(self, layer: Any) -> None:
+        self.layer = layer
+        self.kind = layer.extra_repr()  # layers of one kind share their decisions
+        self.compiles_to_torch = False  # where torch won every example, a compiler may fuse the layer
+
+    def options(self) -> tuple[Any, ...]:
+        return ()
+
+    def arguments(self, input: Tensor) -> tuple[Any, ...]:
+        return input, self.layer.weight, self.layer.bias, *self.options()
+
+    def __call__(self, input: Tensor) -> Tensor:  # named as in torch, since callers may pass it by keyword
+        if is_dynamo_compiling():
+            arguments = self.arguments(input)
+            is_for_torch = self.compiles_to_torch or _is_for_torch(input, arguments[1])
+            return self.vendor(*arguments) if is_for_torch else self.pool(*arguments)
+        layer = self.layer
+        try:
+            # Skipping `Module.__getattr__` twice saves more than the rest of this function costs.
+            weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+        except KeyError:  # pruned or parametrised
+            weight, bias = layer.weight, layer.bias
+        if _is_for_torch(input, weight):
+            return self.vendor(input, weight, bias, *self.options())
+        # Either function is right for any call, so the key need only tell most of them apart.
+        key = (
+            self.kind,
+            input.shape,
+            input.dtype,
+            input.is_cuda,
+            input.is_contiguous(),
+            _is_any_autocast_enabled(),
+        )
+        function = local.plans.get(key)
+        if function is None:
+            return self._decide(key, (input, weight, bias, *self.options()))
+        return function(input, weight, bias, *self.options())
+
+    def _decide(self, key: tuple[Any, ...], arguments: tuple[Any, ...]) -> Tensor:
+        """The decision lies among the plans, so that a new winner or `force` reopens it."""
+        if (site := self.site(arguments)) is None:
+            result, function = self.vendor(*arguments), self.vendor
+        else:
+            result = self.pool(*arguments)  # first, because this call logs the miss, or tunes
+            function = self.vendor if is_served_by_vendor(site) else self.pool
+        if not (local.settings.tuning and arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            local.plans[key] = function
+        return result
+
+    def site(self, arguments: tuple[Any, ...]) -> Site | None:
+        """None where no kernel is needed, or the op refuses what torch may take, such as complex numbers."""
+        if _is_for_torch(*arguments[:2]):
+            return None
+        try:
+            found = intercept(self.pool, *arguments)
+            while found:
+                op, call = found
+                site = site_of(op, call, local.settings.device_for(call.tensors[0].device).target)
+                if isinstance(site, Site):
+                    return site
+                found = intercept(site, *call.flat)
+        except (TypeError, ValueError):
+            pass
+        return None
+
+
+class LinearRoute(Route):
+    layer_type = nn.Linear
+    own_methods = ("forward",)
+    pool = staticmethod(gemm)
+    vendor = staticmethod(functional.linear)
+
+
+class ConvRoute(Route):
+    layer_type = nn.Conv2d
+    own_methods = ("forward", "_conv_forward")
+    pool = staticmethod(conv2d)
+    vendor = staticmethod(functional.conv2d)
+
+    def options(self) -> tuple[Any, ...]:
+        layer = self.layer
+        return layer.stride, layer.padding, layer.dilation, layer.groups
+
+
+def is_served_by_vendor(site: Site) -> bool:
+    return next(choices(site, local.settings)).kernel.name == f"{site.op.name}.vendor"
+
+
+def _is_for_torch(input: Tensor, weight: Tensor) -> bool:
+    """Training stays with torch, whose autograd costs less than that of an op defined in Python."""
+    return (
+        type(input) not in _PLAIN
+        or type(weight) not in _PLAIN
+        or input.is_nested
+        or input.is_sparse
+        or (is_grad_enabled() and (weight.requires_grad or input.requires_grad))
+    )
