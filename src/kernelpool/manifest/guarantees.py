@@ -26,7 +26,7 @@ class Guarantees:
         return self._divisor(parse(text))
 
     def is_one(self, text: str) -> bool:
-        return self._values.get(ast.unparse(parse(text))) == 1
+        return text == "1" or self._values.get(ast.unparse(parse(text))) == 1
 
     def is_under_2gib(self, tensor: str) -> bool:
         return f"{tensor}.span < 1 << 31" in self._conditions
