@@ -1,9 +1,11 @@
 """The mixture-of-experts problem."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Self
 
+from kernelpool.ops.schemas.gemm_a16w4 import GROUP
 from kernelpool.problem import DTYPE_BYTES, Problem
 from kernelpool.target import Target
 
@@ -11,8 +13,6 @@ HALVES = ("bf16", "fp16")
 FP8 = ("fp8", "fp8fnuz")
 EIGHT_BITS = (*FP8, "int8")
 ACTIVATIONS = ("silu", "gelu", "swiglu")
-BLOCK = 128  # the side of a block of fp8 weights that share a scale
-MX_GROUP = 32  # the values along K that share an e8m0 scale
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Moe(Problem):
     weight_first: bool = False  # routing weights multiply the first GEMM's result, not the second's
     static: bool = False  # the caller gives the activations' scales
     mask: int = 0  # the entries of `expert_mask`, one for each expert of the whole model
+    transposed: bool = False  # w1 and w2 are packed along their rows, not along K
     sliced: bool = False  # an address or stride is less aligned than in packed tensors of these sizes
 
     def __post_init__(self) -> None:
@@ -59,11 +60,12 @@ class Moe(Problem):
             not self.static or (eight_bits and self.scale != "block"),
             "static scales are for 8-bit weights with tensor or row scales",
         )
+        self.require(not self.transposed or self.q != "mxfp4", "MXFP4 is packed along K")
         self.require(self.gated or not self.interleaved, "only gated experts are interleaved")
         self.require(self.gated or self.act != "swiglu", "swiglu is gated")
         self.require(
-            self.q != "mxfp4" or self.d % MX_GROUP == self.i % MX_GROUP == 0,
-            f"{MX_GROUP} divides d and i for MXFP4",
+            self.q != "mxfp4" or self.d % GROUP == self.i % GROUP == 0,
+            f"{GROUP} divides d and i for MXFP4",
         )
 
     @property
@@ -89,12 +91,18 @@ class Moe(Problem):
         return self.e * (1 - (1 - min(1, self.top / max(self.e, self.mask))) ** self.t)
 
     @property
+    def crowd(self) -> int:
+        """The pairs that few experts exceed, under uniform routing."""
+        mean = self.pairs / self.e
+        return min(self.t, math.ceil(mean + 2.5 * math.sqrt(mean)))
+
+    @property
     def flops(self) -> int:
         return 2 * self.pairs * self.d * (self.w1_rows + self.i)
 
     @property
     def traffic(self) -> int:
-        width = 1 / 2 + 1 / MX_GROUP if self.q == "mxfp4" else DTYPE_BYTES[self.q]
+        width = 1 / 2 + 1 / GROUP if self.q == "mxfp4" else DTYPE_BYTES[self.q]
         return round(self.active * self.d * (self.w1_rows + self.i) * width) + 4 * self.t * self.d
 
     @property

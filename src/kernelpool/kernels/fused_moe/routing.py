@@ -1,0 +1,130 @@
+"""From `topk_ids` to tiles of rows that share an expert.
+
+A *pair* is one entry of `topk_ids`, numbered token * top + slot. The sort gives each pair that has an expert
+here a *place*; an expert's places are consecutive. It writes three tables:
+
+- `order[place]` is the pair;
+- `places[pair]` is the place, or -1;
+- `tiles` holds the number of tiles, and then each tile's expert, first place and number of places.
+"""
+
+import triton
+import triton.language as tl
+
+TILE_WORDS = tl.constexpr(3)
+_CHUNK = tl.constexpr(512)  # experts looked at together
+_GROUP = tl.constexpr(8)  # tiles that walk the weights together, so that L2 serves all but the first
+
+
+@triton.jit
+def load_ids(
+    ids: tl.tensor, pairs: tl.tensor, live: tl.tensor, wide: tl.tensor, listed: tl.tensor
+) -> tl.tensor:
+    """int32 or, if `wide`, int64 ids. Those outside the `listed` experts, and dead lanes, become `listed`."""
+    if wide:
+        long = tl.load(ids.to(tl.pointer_type(tl.uint64)) + pairs, live, other=listed)
+        found = tl.minimum(long, listed.to(tl.uint64)).to(tl.int32)
+    else:
+        short = tl.load(ids.to(tl.pointer_type(tl.uint32)) + pairs, live, other=listed)
+        found = tl.minimum(short, listed.to(tl.uint32)).to(tl.int32)
+    return found
+
+
+@triton.jit
+def local_expert(
+    id: tl.tensor, mask: tl.tensor, mask_step: tl.tensor, listed: tl.tensor, e: tl.tensor
+) -> tl.tensor:
+    """The index into the weights of the model's expert `id`, or -1. `mask` points to entries' low bytes."""
+    local = id
+    if mask is not None:
+        before = tl.zeros([_CHUNK], tl.int32)
+        for start in range(0, id, _CHUNK):
+            others = start + tl.arange(0, _CHUNK)
+            before += (tl.load(mask + others * mask_step, others < id, other=0) != 0).to(tl.int32)
+        local = tl.where(tl.load(mask + id * mask_step, id < listed, other=0) != 0, tl.sum(before), e)
+    return tl.where(local < e, local, -1)
+
+
+@triton.jit
+def sort_expert(
+    id: tl.tensor,
+    expert: tl.tensor,
+    ids: tl.tensor,
+    wide: tl.tensor,
+    pairs: tl.tensor,
+    listed: tl.tensor,
+    order: tl.tensor,
+    places: tl.tensor,
+    spans: tl.tensor,
+    arrived: tl.tensor,
+    tiles: tl.tensor,
+    BM: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """One block for each id up to `listed` itself, which stands for all that are out of range.
+
+    Each block reads every id twice. That needs no word from the other blocks, so the sort is one launch.
+    """
+    lanes = tl.arange(0, LANES)
+    own, lower = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
+    for start in range(0, pairs, LANES):
+        found = load_ids(ids, start + lanes, start + lanes < pairs, wide, listed)
+        own += (found == id).to(tl.int32)
+        lower += (found < id).to(tl.int32)
+    first = tl.sum(lower)
+    tl.store(spans + id * TILE_WORDS, expert)
+    tl.store(spans + id * TILE_WORDS + 1, first)
+    tl.store(spans + id * TILE_WORDS + 2, tl.where(expert >= 0, tl.sum(own), 0))
+    tl.debug_barrier()
+    is_last = tl.atomic_add(arrived, 1, sem="acq_rel") == listed
+
+    cursors = first + tl.cumsum(own, 0) - own
+    for start in range(0, pairs, LANES):
+        pair = start + lanes
+        mine = (load_ids(ids, pair, pair < pairs, wide, listed) == id) & (pair < pairs)
+        tl.store(order + cursors, pair, mine & (expert >= 0))
+        tl.store(places + pair, tl.where(expert >= 0, cursors, -1), mine)
+        cursors += mine.to(tl.int32)
+
+    if is_last:
+        tl.store(arrived, 0)
+        _list_tiles(spans, listed, tiles, BM)
+
+
+@triton.jit
+def _list_tiles(spans: tl.tensor, listed: tl.tensor, tiles: tl.tensor, BM: tl.constexpr) -> None:
+    total = 0
+    for start in range(0, listed, _CHUNK):
+        ids = start + tl.arange(0, _CHUNK)
+        expert = tl.load(spans + ids * TILE_WORDS, ids < listed, other=0, volatile=True)
+        first = tl.load(spans + ids * TILE_WORDS + 1, ids < listed, other=0, volatile=True)
+        count = tl.load(spans + ids * TILE_WORDS + 2, ids < listed, other=0, volatile=True)
+        needed = tl.cdiv(count, BM)
+        entries = tiles + 1 + (total + tl.cumsum(needed, 0) - needed) * TILE_WORDS
+        for tile in range(tl.max(needed)):
+            entry = entries + tile * TILE_WORDS
+            tl.store(entry, expert, tile < needed)
+            tl.store(entry + 1, first + tile * BM, tile < needed)
+            tl.store(entry + 2, tl.minimum(count - tile * BM, BM), tile < needed)
+        total += tl.sum(needed)
+    tl.store(tiles, total)
+
+
+@triton.jit
+def locate(work: tl.tensor, tiles: tl.tensor, total: tl.tensor, strips: tl.tensor) -> tuple:
+    """The expert, first place, number of places and strip of weight rows of one of total * strips works."""
+    group = work // (_GROUP * strips) * _GROUP
+    size = tl.minimum(total - group, _GROUP)
+    within = work - group * strips
+    entry = tiles + 1 + (group + within % size) * TILE_WORDS
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), within // size
+
+
+@triton.jit
+def rows_at(order: tl.tensor, top: tl.tensor, places: tl.tensor, live: tl.tensor) -> tuple:
+    """The pairs at some places, and their rows of activations. Without `order`, rows are in sorted order."""
+    pairs, rows = places, places
+    if order is not None:
+        pairs = tl.load(order + places, live, other=0)
+        rows = pairs // top
+    return pairs, rows
