@@ -46,7 +46,7 @@ class DecoderStep(torch.nn.Module):
         self.register_buffer("cache", torch.randn(shape, dtype=torch.bfloat16))
         self.register_buffer("position", torch.full((1, 1), CONTEXT - 1))
 
-    def update(self, key, value, layer, *_):
+    def update(self, key, value, layer, *_, **__):
         keys, values = self.cache[layer]
         keys[:, :, -1:], values[:, :, -1:] = key, value
         return keys, values
