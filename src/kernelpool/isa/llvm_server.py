@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from multiprocessing.connection import Connection
@@ -44,6 +45,22 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
+def encodings(window: bytes) -> Iterator[bytes]:
+    """A GFX12 instruction, and then with its unused fields filled in the one way that LLVM reads."""
+    yield window
+    bits = int.from_bytes(window, "little")
+    encoding, opcode, source2 = window[3], window[2], bits >> 50 & 0x1FF
+    if encoding in (0xCC, 0xD4, 0xD5, 0xD6, 0xD7) and source2 in (0x80, 0x100):  # VOP3P and VOP3
+        bits ^= source2 << 50
+    if (encoding, opcode) == (0xCC, 0x88):  # v_wmma_f32_32x16x128_f4
+        bits |= 1 << 14
+    if encoding == 0xCC and opcode in (0x35, 0x3A) and window[10:12] == b"\x88\xcc":  # the same, with scales
+        bits |= 1 << 64 + 14
+    if (encoding, opcode) == (0xD0, 0x31):  # tensor loads and stores
+        bits |= 1 << 22 | 1
+    yield bits.to_bytes(len(window), "little")
+
+
 class Llvm:
     def __init__(self, path: str) -> None:
         self.c = ctypes.CDLL(path)
@@ -54,6 +71,7 @@ class Llvm:
             getattr(self.c, f"LLVMInitializeAMDGPU{part}")()
         # Shared with the forks, so that it still says where the decoder was after a crash.
         self.position = c_uint64.from_buffer(mmap.mmap(-1, 8))
+        self.busy = c_int.from_buffer(mmap.mmap(-1, 4))
         self.disassembler = cache(self._disassembler)
         self.machine = cache(self._machine)
 
@@ -72,18 +90,19 @@ class Llvm:
         handle, seen = self.disassembler(arch, features)
         if len(seen) > REMEMBERED_INSTRUCTIONS:
             seen.clear()
-        # LLVM reads past the end of a cut-off instruction.
-        padded = ctypes.create_string_buffer(code, len(code) + LONGEST_INSTRUCTION)
-        start, output = ctypes.addressof(padded), ctypes.create_string_buffer(512)
+        output = ctypes.create_string_buffer(512)
         decoded, offset = [], 0
         while offset < len(code):
             entry = seen.get(code[offset : offset + 8]) or seen.get(code[offset : offset + 4])
             entry = entry or seen.get(code[offset : offset + 12]) or seen.get(code[offset : offset + 16])
             if entry is None:
                 self.position.value = offset
-                size = self.c.LLVMDisasmInstruction(
-                    handle, start + offset, LONGEST_INSTRUCTION, 0, output, 512
-                )
+                # LLVM reads past the end of a cut-off instruction.
+                window = code[offset : offset + LONGEST_INSTRUCTION].ljust(LONGEST_INSTRUCTION, b"\0")
+                for variant in encodings(window) if arch.startswith("gfx12") else [window]:
+                    size = self.c.LLVMDisasmInstruction(handle, variant, len(variant), 0, output, 512)
+                    if size and b"_ld_scale" not in output.value:
+                        break
                 if 0 < size <= len(code) - offset:
                     entry = size, output.value.decode(errors="replace").strip()
                     # This one is also the first half of a longer instruction.
@@ -126,10 +145,13 @@ def answer(llvm: Llvm, requests: Connection, replies: Connection) -> None:
             method, *arguments = msgpack.unpackb(requests.recv_bytes())
         except EOFError:
             return
+        llvm.busy.value = True
         signal.alarm(SECONDS_PER_REQUEST)
         result = getattr(llvm, method)(*arguments)
+        reply = msgpack.packb({"result": result})
         signal.alarm(0)
-        replies.send_bytes(msgpack.packb({"result": result}))
+        llvm.busy.value = False
+        replies.send_bytes(reply)
 
 
 def main(library: str) -> None:
@@ -150,7 +172,9 @@ def main(library: str) -> None:
                 return
             log.seek(0)
             cause = log.readline(500).decode(errors="replace").strip() or signal.strsignal(abs(status))
-        replies.send_bytes(msgpack.packb({"crash": cause, "position": llvm.position.value}))
+        if llvm.busy.value:  # or else nobody is waiting, and the next request would get this reply
+            llvm.busy.value = False
+            replies.send_bytes(msgpack.packb({"crash": cause, "position": llvm.position.value}))
 
 
 if __name__ == "__main__":

@@ -43,19 +43,27 @@ def recipe(launch: Launch, known: Guarantees) -> object:
     return [triton.__version__, args]
 
 
-def compile_launch(launch: Launch, known: Guarantees, arch: str) -> Binary:
+def ptx(launch: Launch, known: Guarantees, arch: str) -> str:
+    return str(_compile(launch, known, arch)[1].asm["ptx"])
+
+
+def _compile(launch: Launch, known: Guarantees, arch: str) -> tuple[Any, Any]:
     source = launch.source
     try:
         function = _function(source)
         program = _program(function, launch, known, arch)
         with _knobs_lock, triton.knobs.compilation.scope():
             triton.knobs.compilation.disable_line_info = True  # or the binary would hold file paths
-            compiled = triton.compile(program, target=_target(arch), options=dict(source.options))
+            return function, triton.compile(program, target=_target(arch), options=dict(source.options))
     except ManifestError:
         raise
     except Exception as error:  # the source is a program, and Triton raises many kinds
         causes = "\n".join(str(cause) for cause in (error, error.__cause__) if cause)
         raise BuildError(f"{source.path}: {source.entry} does not compile for {arch}: {causes}") from error
+
+
+def compile_launch(launch: Launch, known: Guarantees, arch: str) -> Binary:
+    source, (function, compiled) = launch.source, _compile(launch, known, arch)
     metadata, is_amd = compiled.metadata, vendor_of(arch) == "amd"
     if metadata.num_ctas != 1:
         raise ManifestError(f"{source.entry}: num_ctas is not supported; give the launch a cluster")

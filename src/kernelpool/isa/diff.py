@@ -1,0 +1,97 @@
+"""Two builds of a kernel compared by instruction, blind to where in memory each lies."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rapidfuzz.distance import LCSseq
+
+from kernelpool.isa.listing import Line, Listing
+from kernelpool.isa.stats import mix
+
+CONTEXT = 2
+_LABEL = "<label>:"
+
+
+@dataclass(frozen=True)
+class Difference:
+    old: str | None  # None for a kernel that only one side has
+    new: str | None
+    lines: list[str]  # as a unified diff
+    changes: dict[str, tuple[int, int]]  # in the mix, the resources and the descriptor
+
+    def __bool__(self) -> bool:
+        return bool(self.lines or self.changes or not (self.old and self.new))
+
+
+def compare(old: list[Listing], new: list[Listing]) -> list[Difference]:
+    """Kernels are paired by name, unless each side has only one."""
+    if len(old) == len(new) == 1:
+        return [_compare(old[0], new[0])]
+    before, after = ({kernel.name: kernel for kernel in side} for side in (old, new))
+    return [
+        _compare(before[name], after[name])
+        if name in before and name in after
+        else Difference(name if name in before else None, name if name in after else None, [], {})
+        for name in before | after
+    ]
+
+
+def _compare(old: Listing, new: Listing) -> Difference:
+    before, after = _figures(old), _figures(new)
+    changes = {name: (before.get(name, 0), after.get(name, 0)) for name in before | after}
+    changed = {name: pair for name, pair in changes.items() if pair[0] != pair[1]}
+    return Difference(old.name, new.name, list(_hunks(old, new)), changed)
+
+
+def _figures(kernel: Listing) -> dict[str, int]:
+    return {
+        **mix(kernel.lines),
+        **{f"{kind} used": count for kind, count in kernel.used.items()},
+        **{f"{kind} allocated": count for kind, count in kernel.allocated.items()},
+        **(kernel.settings or {"shared bytes": kernel.shared_bytes, "scratch bytes": kernel.scratch_bytes}),
+        "argument bytes": max((arg.offset + arg.size for arg in kernel.args), default=0),
+    }
+
+
+def _hunks(old: Listing, new: Listing) -> Iterator[str]:
+    a, b = _with_labels(old), _with_labels(new)
+    matches = _matches([line.text for line in a], [line.text for line in b])
+    labels = {a[i].address: b[j].address for i, j in matches if a[i].text == _LABEL}
+    # A jump that reads the same on both sides is the same only if it lands on the same label.
+    same = [
+        (i, j)
+        for i, j in matches
+        if a[i].target is None or labels.get(a[i].target or 0, b[j].target) == b[j].target
+    ]
+    for (i, j), (next_i, next_j) in itertools.pairwise([(-1, -1), *same, (len(a), len(b))]):
+        removed, added = a[i + 1 : next_i], b[j + 1 : next_j]
+        if removed or added:
+            places = (
+                side[min(index + 1, len(side) - 1)].address if side else 0 for side, index in ((a, i), (b, j))
+            )
+            yield "@@ -{:#x} +{:#x} @@".format(*places)
+            yield from (f"  {line.text}" for line in a[max(i + 1 - CONTEXT, 0) : i + 1])
+            yield from (
+                f"{sign} {_shown(line)}" for sign, side in (("-", removed), ("+", added)) for line in side
+            )
+            yield from (f"  {line.text}" for line in a[next_i : next_i + CONTEXT])
+
+
+def _with_labels(kernel: Listing) -> list[Line]:
+    targets, lines = {line.target for line in kernel.lines}, []
+    for line in kernel.lines:
+        lines += [Line(line.address, _LABEL, "", None), line] if line.address in targets else [line]
+    return lines
+
+
+def _shown(line: Line) -> str:
+    return line.text if line.target is None else line.text.replace("<address>", f"{line.target:#x}")
+
+
+def _matches(a: list[str], b: list[str]) -> list[tuple[int, int]]:
+    """The positions of the lines that both have. Unrolled code is so repetitive that `difflib` takes minutes."""
+    numbers: dict[str, int] = {}
+    coded = ([numbers.setdefault(text, len(numbers)) for text in side] for side in (a, b))
+    blocks = LCSseq.editops(*coded).as_matching_blocks()
+    return [(block.a + step, block.b + step) for block in blocks for step in range(block.size)]

@@ -1,0 +1,1 @@
+"""What profilers wrote, read into kernel times and instruction stalls. Needs no GPU and no torch."""

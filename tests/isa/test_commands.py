@@ -1,0 +1,111 @@
+"""The commands as a person runs them, on both vendors' binaries."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from isa.isa_samples import kernel_around
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_manual_s_walkthrough(command):
+    page = (ROOT / "docs" / "isa.md").read_text()
+    steps = re.findall(r"^\$ (.*)\n((?:(?!\$ |```).*\n)*)", page.partition("\n## Reference")[0], re.MULTILINE)
+    assert len(steps) > 8
+    for step, shown in steps:
+        if not step.startswith("kernelpool "):
+            subprocess.run(step, shell=True, check=True)
+            continue
+        status, printed = command(*shlex.split(step)[1:])
+        assert bool(status) == ("was not written" in shown), printed
+        # The compiler chooses the registers and the numbers, and the manual leaves lines out.
+        words = re.findall(r"\b[a-z]{4,}\b", shown)
+        assert [word for word in words if word not in printed] == [], printed
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1201"])
+def test_stats_agree_with_the_compiler(compiled, command, arch):
+    Path("k.co").write_bytes(compiled(arch)["hsaco"])
+    [report] = json.loads(command("isa", "stats", "k.co", "--json")[1])
+    text = compiled(arch)["amdgcn"]
+    assert report["mix"]["matrix"] == len(re.findall(r"\tv_(mfma|wmma)", text))
+    assert report["mix"]["lds"] == text.count("\tds_")
+    assert report["mix"]["total"] == len(re.findall(r"(?m)^\t[a-z]+_", text))
+    assert report["registers_used"]["vgpr"] == int(re.search(r"; NumVgprs: (\d+)", text)[1])
+    assert report["occupancy"]["waves"] == int(re.search(r"; Occupancy: (\d+)", text)[1])
+    [loop] = report["loops"]
+    assert 0 < loop["mix"]["matrix"] <= report["mix"]["matrix"]
+    assert [argument["size"] for argument in report["arguments"]][:4] == [8, 8, 8, 4]
+    [report] = json.loads(command("isa", "stats", "k.co", "--json", "--shared", 65536)[1])
+    assert report["occupancy"]["limited_by"] == ["LDS"]
+
+
+def test_diff_shows_the_edit_and_nothing_that_it_shifted(command):
+    loop = "top:\nv_mov_b32 v1, 0\n{}s_cbranch_scc1 top\ns_cbranch_vccz {}\nnear:\ns_sleep 1\nfar:\ns_cbranch_execz near\ns_branch far"
+    for name, parts in {"a": ("", "near"), "b": ("ds_read_b32 v2, v0\n", "near"), "c": ("", "far")}.items():
+        Path(f"{name}.co").write_bytes(kernel_around(loop.format(*parts)))
+
+    def changes(new):
+        [difference] = json.loads(command("isa", "diff", "a.co", new, "--json")[1])
+        return [line.partition(" 0x")[0] for line in difference["lines"] if line[0] in "+-"], difference[
+            "changes"
+        ]
+
+    assert changes("b.co") == (
+        ["+ ds_read_b32 v2, v0"],
+        {"total": [7, 8], "lds": [0, 1], "vgpr used": [2, 3]},
+    )
+    assert changes("c.co") == (["- s_cbranch_vccz", "+ s_cbranch_vccz"], {})
+    assert "the same" in command("isa", "diff", "a.co", "a.co")[1]
+
+
+def test_cubins_are_read_and_edited_in_ptx(compiled, command):
+    Path("k.cubin").write_bytes(compiled("sm_80")["cubin"])
+    [report] = json.loads(command("isa", "stats", "k.cubin", "--json")[1])
+    listing = command("isa", "disasm", "k.cubin")[1]
+    assert report["mix"]["matrix"] == listing.count("HMMA") > 0
+    assert report["loops"] and report["arch"] == "sm_80"
+
+    ptx = compiled("sm_80")["ptx"]
+    Path("k.ptx").write_text(ptx.replace("ret;", "nanosleep.u32 5;\nret;"))
+    assert command("isa", "asm", "k.ptx", "-o", "new.cubin") == (0, "")
+    assert "+ NANOSLEEP" in command("isa", "diff", "k.cubin", "new.cubin")[1]
+    Path("k.ptx").write_text(ptx.replace("ret;", "retire;"))
+    line = ptx[: ptx.index("ret;")].count("\n") + 1
+    assert f"k.ptx:{line}:" in command("isa", "asm", "k.ptx", "-o", "new.cubin")[1]
+
+
+def test_an_input_is_never_overwritten(command):
+    Path("k.co").write_bytes(image := kernel_around("s_nop 0"))
+    Path("link.co").symlink_to("k.co")
+    command("isa", "disasm", "k.co", "-o", "k.s")
+    for arguments in (
+        ["disasm", "k.co", "-o", "link.co"],
+        *(["asm", "k.s", "--into", "k.co", "-o", to] for to in ("./k.co", "k.s")),
+    ):
+        status, printed = command("isa", *arguments)
+        assert status and "never overwritten" in printed
+    assert Path("k.co").read_bytes() == image
+
+
+def test_roundtrip_goes_on_past_a_bad_file_and_fails(command):
+    Path("in/deep").mkdir(parents=True)
+    for number in range(3):
+        Path(f"in/deep/{number}.co").write_bytes(kernel_around(f"s_nop {number}"))
+    assert command("isa", "roundtrip", "in", "-j", 2)[0] == 0
+    Path("in/cut.co").write_bytes(kernel_around("")[:500])
+    status, printed = command("isa", "roundtrip", "in", "-j", 1)
+    assert status and "3 of 4 files" in printed and "in/cut.co: truncated" in printed
+
+
+def test_torch_is_not_imported(tmp_path):
+    (tmp_path / "k.co").write_bytes(kernel_around(""))
+    for action in ("stats", "disasm", "check", "roundtrip"):
+        arguments = [sys.executable, "-X", "importtime", "-m", "kernelpool", "isa", action, tmp_path / "k.co"]
+        done = subprocess.run(arguments, cwd=ROOT / "src", capture_output=True, text=True, check=True)
+        assert not re.search(r"\| +(torch|triton)$", done.stderr, re.MULTILINE)
