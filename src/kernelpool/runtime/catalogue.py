@@ -92,12 +92,13 @@ def ops_with(name: str) -> list[str]:
 def _built_in(op: str, family: str, /, **parameters: int | str) -> Kernel:
     describe = _module(op, family).kernel
     signature = inspect.signature(describe)
-    given = signature.bind(**parameters).arguments
+    bound = signature.bind(**parameters).arguments
+    given = {name: value for name, value in bound.items() if not isinstance(value, dict)} | parameters
     # In the signature's order, and without defaults, so that a kernel has one name.
     pairs = (
         f":{name}={value if isinstance(value, str) else int(value)}"
         for name, value in given.items()
-        if value != signature.parameters[name].default
+        if name not in signature.parameters or value != signature.parameters[name].default
     )
     name = f"{op}.{family}{''.join(pairs)}"
     kernel: Kernel = dataclasses.replace(describe(**parameters), name=name, op=op, origin=BUILT_IN)

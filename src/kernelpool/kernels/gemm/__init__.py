@@ -1,6 +1,11 @@
 """Dense GEMM. Kernels see x as [B, M, K], w as [B, N, K] and out as [B, M, N]."""
 
-from kernelpool.kernels import ANYWHERE, CPU
+from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU
 
-FAMILIES = {"vendor": ANYWHERE, "widened": CPU}
-DEFAULTS = (("vendor", ANYWHERE),)
+FAMILIES = {"gemv": ANY_GPU, "skinny": ANY_GPU, "tiled": ANY_GPU, "vendor": ANYWHERE, "widened": CPU}
+_IS_PLAIN = "not (sliced or transposed) and k % 8 == 0"
+DEFAULTS = (
+    ("gemv", _IS_PLAIN),
+    ("skinny", f"{_IS_PLAIN} and m <= (128 if arch == 'sm_90' else 16)"),
+    ("vendor", ANYWHERE),
+)
