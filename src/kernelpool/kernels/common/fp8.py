@@ -11,7 +11,7 @@ from kernelpool.manifest.expression import evaluate
 from kernelpool.target import Target
 
 _HAS_UNIT = {
-    "fp8": "arch in ('gfx950', 'gfx1201') or (vendor == 'nvidia' and arch not in ('sm_80', 'sm_86', 'sm_87'))",
+    "fp8": "arch in ('gfx950', 'gfx1201') or vendor == 'nvidia' and arch not in ('sm_80', 'sm_86', 'sm_87')",
     "fp8fnuz": "arch == 'gfx942'",
 }
 

@@ -9,6 +9,7 @@ from kernelpool.target import Target
 
 FP8 = ("fp8", "fp8fnuz")
 OUTPUTS = ("bf16", "fp16", "fp32")
+MOST_INT8_K = (1 << 17) - 1  # beyond it, a sum of products may not fit 32 bits
 OPERANDS = ("", "x", "w", "xw")
 CHOICES = {"q": FP8, "wq": ("", *FP8), "out": OUTPUTS, "transposed": OPERANDS, "w_layout": ("", "shuffled")}
 
@@ -39,6 +40,11 @@ class EightBitGemm(Problem):
     @property
     def w_dtype(self) -> str:
         return self.wq or self.q
+
+    @property
+    def bias_type(self) -> str:
+        """The dtype of the bias, and empty without one."""
+        return ""
 
     @property
     def flops(self) -> int:
@@ -77,10 +83,10 @@ class GemmA8W8(EightBitGemm):
             object.__setattr__(self, "bias_dtype", "")
         super().__post_init__()
         self.require(self.bias or not self.bias_dtype, "bias_dtype needs bias=1")
+        self.require(self.q != "int8" or self.k <= MOST_INT8_K, f"k is at most {MOST_INT8_K} for int8")
 
     @property
     def bias_type(self) -> str:
-        """The dtype of the bias, and empty without one."""
         return (self.bias_dtype or self.out) if self.bias else ""
 
     @property

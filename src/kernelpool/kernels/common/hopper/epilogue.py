@@ -1,0 +1,152 @@
+"""From a consumer's sums to the output."""
+
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+from triton.language import debug_barrier
+
+from kernelpool.kernels.common.hopper import ptx, schedule
+from kernelpool.kernels.common.hopper.schedule import Sizes
+
+# Triton 3.6 has this under another name.
+_async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+
+
+class Output(NamedTuple):
+    descriptor: Any
+    chunks: Any  # the staging buffers, as matrices
+    boxes: Any  # the same, in the descriptor's three dimensions
+    pointer: Any
+    batch_stride: Any
+    row_stride: Any
+
+
+@gluon.constexpr_function
+def piece_layout(width: int, bk: int) -> Any:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, bk // 4])
+
+
+@gluon.jit
+def _rows(G: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, 64, gl.SliceLayout(1, piece_layout(G.width, G.bk)))
+
+
+@gluon.jit
+def _columns(G: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, G.width, gl.SliceLayout(0, piece_layout(G.width, G.bk)))
+
+
+@gluon.jit
+def along(vector: gl.tensor, PIECE: gl.constexpr, IS_ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    """From fp32 values in shared memory, those for a piece's rows or else its columns."""
+    if IS_ROWS:
+        return ptx.read(vector + 256 * PIECE + 4 * _rows(G), 2, 1)[:, None]
+    else:
+        return ptx.read(vector + 4 * _columns(G), G.width // 4, 2)[None, :]
+
+
+@gluon.jit
+def apply_factors(pieces: gl.tuple, parity: gl.tensor, CONSUMER: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    """The row scales and the bias. Only the first part of a split adds the bias."""
+    if G.block_scales or not G.slot_bytes:
+        return pieces
+    else:
+        ptx.wait(schedule.full(G.stages, G), parity)
+        slot = schedule.factors(0, G)
+        finished: gl.tuple = ()
+        for wave in gl.static_range(G.waves):
+            piece = pieces[wave].to(gl.float32)
+            if G.row_scales:
+                piece *= along(slot, CONSUMER * G.waves + wave, not G.swap, G)
+                piece *= along(slot + 4 * G.bm, CONSUMER * G.waves + wave, G.swap, G)
+            if G.has_bias:
+                bias = along(slot + G.slot_bytes - 4 * G.bn, CONSUMER * G.waves + wave, G.swap, G)
+                piece += gl.where(schedule.part(G) == 0, bias, 0.0)
+            finished += (piece,)
+        ptx.arrive(schedule.empty(G.stages, G))
+        return finished
+
+
+@gluon.jit
+def _cut(piece: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """Chunks of columns, in order. No value leaves its register."""
+    half: gl.constexpr = piece.shape[1] // 2
+    if half < G.chunk:
+        return (gl.convert_layout(piece, piece_layout(G.chunk, G.bk), assert_trivial=True),)
+    else:
+        left, right = piece.reshape([64, 2, half]).permute([0, 2, 1]).split()
+        return _cut(left, G) + _cut(right, G)
+
+
+@gluon.jit
+def store_by_tma(
+    pieces: gl.tuple, corner: gl.tuple, output: Output, CONSUMER: gl.constexpr, G: gl.constexpr
+) -> None:
+    """The stores drain while the next tile is summed."""
+    batch, x_row, w_row = corner
+    first: gl.constexpr = G.staging * 8 // (64 * G.chunk * output.chunks.dtype.primitive_bitwidth)
+    for wave in gl.static_range(G.waves):
+        chunks = _cut(pieces[wave], G)
+        for index in gl.static_range(len(chunks)):
+            buffer = first + CONSUMER * G.buffers + (wave * len(chunks) + index) % G.buffers
+            row, column = 64 * (CONSUMER * G.waves + wave), index * G.chunk
+            chunk = chunks[index].to(output.chunks.dtype)
+            tma.store_wait(G.buffers - 1)
+            debug_barrier()
+            if G.swap:
+                output.chunks.index(buffer).permute((1, 0)).store(chunk)
+                row, column = column, row
+            else:
+                output.chunks.index(buffer).store(chunk)
+            fence_async_shared()
+            debug_barrier()
+            place = [batch, x_row + row, w_row + column]
+            _async_store(output.descriptor, place, output.boxes.index(buffer))
+
+
+@gluon.jit
+def sum_and_store(
+    pieces: gl.tuple, corner: gl.tuple, sizes: Sizes, output: Output, CONSUMER: gl.constexpr, G: gl.constexpr
+) -> None:
+    """Each part leaves its sums where its rings were. All then share out the tile, and add the parts in order."""
+    ptx.sync_threads(128 * G.consumers)
+    for wave in gl.static_range(G.waves):
+        rows, columns = 64 * (CONSUMER * G.waves + wave) + _rows(G)[:, None], _columns(G)[None, :]
+        if G.swap:
+            ptx.write(ptx.shared_start() + 4 * (columns * G.pitch + rows), pieces[wave], True)
+        else:
+            ptx.write_pairs(ptx.shared_start() + 4 * (rows * G.pitch + columns), pieces[wave])
+    if G.split == 1:
+        ptx.sync_threads(128 * G.consumers)
+    schedule.await_partials(G, PUBLISH=True)
+
+    batch, x_row, w_row = corner
+    layout: gl.constexpr = gl.BlockedLayout([1, 4], [32, 1], [4, 1], [1, 0])
+    group: gl.constexpr = _quads_in_flight(G)
+    lanes = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
+    quads = gl.minimum(G.bm, sizes.m - x_row) * (G.bn // 4)
+    start = output.pointer + batch.to(gl.int64) * output.batch_stride
+    for first in range(
+        (schedule.part(G) * G.consumers + CONSUMER) * group, quads, G.split * G.consumers * group
+    ):
+        quad = first + gl.arange(0, group, gl.SliceLayout(1, layout))[:, None]
+        row, column = quad // (G.bn // 4), quad % (G.bn // 4) * 4
+        mask = (quad < quads) & (w_row + column < sizes.n)
+        address = ptx.shared_start() + 4 * (row * G.pitch + column + lanes)
+        total = ptx.read_remote_quads(ptx.in_block(address, schedule.mate(G)), mask)
+        for part in gl.static_range(1, G.split):
+            total += ptx.read_remote_quads(
+                ptx.in_block(address, part * schedule.mates(G) + schedule.mate(G)), mask
+            )
+        gl.store(
+            start + (x_row + row).to(gl.int64) * output.row_stride + (w_row + column + lanes), total, mask
+        )
+
+
+@gluon.constexpr_function
+def _quads_in_flight(G: Any) -> int:
+    """Enough to hide a remote read, and few enough that every warpgroup of the cluster gets as many."""
+    each = G.bm * G.bn // (4 * 128 * G.consumers * G.split)
+    return 128 * (4 if each >= 4 and G.split in (1, 2, 4) else 2 if each >= 2 else 1)

@@ -1,0 +1,189 @@
+"""The warps that fill shared memory and L2."""
+
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from kernelpool.kernels.common.dependent import prefetch
+from kernelpool.kernels.common.hopper import ptx, schedule
+from kernelpool.kernels.common.hopper.schedule import Sizes
+
+
+class Scales(NamedTuple):
+    """fp32 [batches, rows or blocks of rows, steps or 1], with any strides."""
+
+    pointer: Any
+    batch_stride: Any
+    row_stride: Any
+    step_stride: Any
+
+
+@gluon.jit
+def load_tiles(sizes: Sizes, early: gl.tensor, once: gl.tensor, G: gl.constexpr) -> None:
+    schedule.enter(G)
+    first_step, last_step = schedule.steps(sizes, G)
+    first_tile, last_tile, stride = schedule.tiles(sizes, G)
+    stage, parity = gl.to_tensor(0), gl.to_tensor(1)
+    ptx.prefetch_map(ptx.tensor_map(0))
+    ptx.prefetch_map(ptx.tensor_map(1))
+    for tile in range(first_tile, last_tile, stride):
+        batch, x_row, w_row = schedule.place(tile, sizes, G)
+        gdc_wait()
+        if early != 0:
+            gdc_launch_dependents()
+        for step in range(first_step, last_step):
+            ptx.wait(schedule.empty(stage, G), parity)
+            ptx.expect(schedule.full(stage, G), (G.bm + G.bn) * 128)
+            _load(1, (batch, w_row, step), once != 0, stage, G.w_ring, G.bn, G.w_box, G.share_w, G)
+            _load(0, (batch, x_row, step), False, stage, G.x_ring, G.bm, G.x_box, G.share_x, G)
+            stage, parity = schedule.advance(stage, parity, G)
+    gdc_launch_dependents()
+    _finish(G)
+
+
+@gluon.jit
+def _load(
+    MAP: gl.constexpr,
+    corner: gl.tuple,
+    once: gl.tensor,
+    stage: gl.tensor,
+    RING: gl.constexpr,
+    ROWS: gl.constexpr,
+    BOX: gl.constexpr,
+    SHARERS: gl.constexpr,
+    G: gl.constexpr,
+) -> None:
+    """This block's share of one operand's tile, into every block that uses it."""
+    batch, row, step = corner
+    first_block, barrier = schedule.part(G) * SHARERS, schedule.full(stage, G)
+    for box in gl.static_range(ROWS // SHARERS // BOX):
+        offset = schedule.mate(G) % SHARERS * (ROWS // SHARERS) + box * BOX
+        to = ptx.shared_start() + RING + (stage * ROWS + offset) * 128
+        ptx.load_box(
+            to, ptx.tensor_map(MAP), (step * G.bk, row + offset, batch), once, barrier, first_block, SHARERS
+        )
+
+
+@gluon.jit
+def prefetch_tiles(sizes: Sizes, ahead: gl.tensor, G: gl.constexpr) -> None:
+    """Start `ahead` steps of the first tile towards L2 while the launch before this one is still running."""
+    schedule.enter(G)
+    if G.buffers:
+        ptx.prefetch_map(ptx.tensor_map(2))
+    first_step, last_step = schedule.steps(sizes, G)
+    batch, x_row, w_row = schedule.place(schedule.tiles(sizes, G)[0], sizes, G)
+    for step in range(first_step, gl.minimum(last_step, first_step + ahead)):
+        if x_row == 0:
+            for box in gl.static_range(G.bn // G.w_box):
+                ptx.prefetch_box(ptx.tensor_map(1), batch, w_row + box * G.w_box, step * G.bk)
+        if w_row == 0:
+            for box in gl.static_range(G.bm // G.x_box):
+                ptx.prefetch_box(ptx.tensor_map(0), batch, x_row + box * G.x_box, step * G.bk)
+    _finish(G)
+
+
+@gluon.jit
+def load_factors(sizes: Sizes, x_scale: Scales, w_scale: Scales, bias: Scales, G: gl.constexpr) -> None:
+    schedule.enter(G)
+    if G.block_scales:
+        _load_block_scales(sizes, x_scale, w_scale, G)
+    elif G.slot_bytes:
+        _load_row_factors(sizes, x_scale, w_scale, bias, G)
+    _finish(G)
+
+
+@gluon.jit
+def _threads() -> gl.tensor:
+    return gl.arange(0, 64, gl.BlockedLayout([1], [32], [2], [0]))
+
+
+@gluon.jit
+def _pointers(scales: Scales, batch: gl.tensor, rows: gl.tensor) -> gl.tensor:
+    return scales.pointer + batch.to(gl.int64) * scales.batch_stride + rows.to(gl.int64) * scales.row_stride
+
+
+@gluon.jit
+def _rows(
+    scales: Scales, batch: gl.tensor, first: gl.tensor, size: gl.tensor, ROWS: gl.constexpr
+) -> gl.tuple:
+    """Pointers to ROWS rows, 64 at a time. The last row of the matrix stands in for those beyond it."""
+    groups: gl.tuple = ()
+    for group in gl.static_range((ROWS + 63) // 64):
+        groups += (_pointers(scales, batch, gl.minimum(first + 64 * group + _threads(), size - 1)),)
+    return groups
+
+
+@gluon.jit
+def _load_block_scales(sizes: Sizes, x_scale: Scales, w_scale: Scales, G: gl.constexpr) -> None:
+    """For each step: a scale for each row of x, and one for each 64 rows of w."""
+    first_step, last_step = schedule.steps(sizes, G)
+    first_tile, last_tile, stride = schedule.tiles(sizes, G)
+    stage, parity, thread = gl.to_tensor(0), gl.to_tensor(1), _threads()
+    for tile in range(first_tile, last_tile, stride):
+        batch, x_row, w_row = schedule.place(tile, sizes, G)
+        of_x = _rows(x_scale, batch, x_row, sizes.m, G.bm)
+        of_w = _pointers(w_scale, batch, gl.minimum(w_row + 64 * (thread % 4), sizes.n - 1) // 128)
+        if tile == first_tile:
+            # A sector holds 8 scales of a row, and the ring asks for each one too late to hide a miss.
+            for step in range(first_step, gl.minimum(last_step, first_step + 64), 8):
+                prefetch(of_w + step * w_scale.step_stride, thread < 4)
+                prefetch(of_x[0] + step * x_scale.step_stride, (thread < G.bm) & (w_row == 0))
+            gdc_wait()
+        for step in range(first_step, last_step):
+            ptx.wait(schedule.empty(stage, G), parity)
+            to = schedule.factors(stage, G) + 4 * thread
+            for group in gl.static_range(len(of_x)):
+                ptx.copy_word(to + 256 * group, of_x[group] + step * x_scale.step_stride, thread < G.bm)
+            ptx.copy_word(to + 4 * G.bm, of_w + step * w_scale.step_stride, thread < 4)
+            ptx.arrive_after_copies(schedule.full(stage, G))
+            stage, parity = schedule.advance(stage, parity, G)
+    ptx.finish_copies()
+
+
+@gluon.jit
+def _load_row_factors(sizes: Sizes, x_scale: Scales, w_scale: Scales, bias: Scales, G: gl.constexpr) -> None:
+    """For each tile, while its products are being summed."""
+    first_tile, last_tile, stride = schedule.tiles(sizes, G)
+    parity, slot = gl.to_tensor(1), schedule.factors(0, G)
+    for tile in range(first_tile, last_tile, stride):
+        batch, x_row, w_row = schedule.place(tile, sizes, G)
+        gdc_wait()
+        if G.row_scales:
+            of_x = _load_rows(x_scale, batch, x_row, sizes.m, G.bm)
+            of_w = _load_rows(w_scale, batch, w_row, sizes.n, G.bn)
+        if G.has_bias:
+            of_bias = _load_rows(bias, batch, w_row, sizes.n, G.bn)
+        ptx.wait(schedule.empty(G.stages, G), parity)
+        if G.row_scales:
+            _write_rows(slot, of_x, G.bm)
+            _write_rows(slot + 4 * G.bm, of_w, G.bn)
+        if G.has_bias:
+            _write_rows(slot + G.slot_bytes - 4 * G.bn, of_bias, G.bn)
+        ptx.arrive(schedule.full(G.stages, G))
+        parity ^= 1
+
+
+@gluon.jit
+def _load_rows(
+    scales: Scales, batch: gl.tensor, first: gl.tensor, size: gl.tensor, ROWS: gl.constexpr
+) -> gl.tuple:
+    pointers = _rows(scales, batch, first, size, ROWS)
+    values: gl.tuple = ()
+    for group in gl.static_range(len(pointers)):
+        values += (gl.load(pointers[group]),)
+    return values
+
+
+@gluon.jit
+def _write_rows(to: gl.tensor, values: gl.tuple, ROWS: gl.constexpr) -> None:
+    for group in gl.static_range(len(values)):
+        row = 64 * group + _threads()
+        ptx.write(to + 4 * row, values[group].to(gl.float32), row < ROWS)
+
+
+@gluon.jit
+def _finish(G: gl.constexpr) -> None:
+    schedule.await_partials(G)
+    schedule.leave(G)

@@ -1,0 +1,220 @@
+"""Single instructions that Gluon 3.6 lacks: multicast, barriers across a cluster, reads of another block.
+
+Addresses in shared memory are plain integers. Triton does not see these accesses, so it adds no block-wide
+barrier around them.
+"""
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+
+
+@gluon.jit
+def _run(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, args: gl.tuple, PACK: gl.constexpr = 1) -> gl.tensor:
+    """Triton wants a result even of an instruction that has none, so inputs start at $PACK."""
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, args, gl.int32, is_pure=False, pack=PACK)
+
+
+@gluon.jit
+def _value(TEXT: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def _wide_value(TEXT: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(TEXT, "=l", [], gl.int64, is_pure=True, pack=1)
+
+
+@gluon.jit
+def shared_start() -> gl.tensor:
+    return _value("mov.u32 $0, global_smem;")
+
+
+@gluon.jit
+def shared_size() -> gl.tensor:
+    return _value("mov.u32 $0, %dynamic_smem_size;")
+
+
+@gluon.jit
+def is_first_thread() -> gl.tensor:
+    return _value("mov.u32 $0, %tid.x;") == 0
+
+
+@gluon.constexpr_function
+def _parameter_address(index: int) -> str:
+    return f"mov.u64 $0, hopper_gemm_param_{index}; cvta.param.u64 $0, $0;"
+
+
+@gluon.jit
+def tensor_map(INDEX: gl.constexpr) -> gl.tensor:
+    """The address of the kernel's INDEX-th tensor map, each of which Triton follows with six integers."""
+    return _wide_value(_parameter_address(7 * INDEX))
+
+
+@gluon.constexpr_function
+def _once(instruction: str) -> str:
+    """In one thread of the warp. A branch would cost the whole kernel its uniform registers."""
+    return f"{{ .reg .pred p; elect.sync _|p, -1; @p {instruction} }}"
+
+
+@gluon.jit
+def init_barrier(barrier: gl.tensor, COUNT: gl.constexpr) -> None:
+    _run("mbarrier.init.shared::cta.b64 [$1], $2;", "=r,r,r", (barrier, COUNT))
+
+
+@gluon.jit
+def publish_barriers() -> None:
+    _run("fence.mbarrier_init.release.cluster;", "=r", ())
+
+
+@gluon.jit
+def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
+    """Until the phase of that parity is complete. A new barrier counts as having completed parity 1."""
+    text: gl.constexpr = (
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again; }"
+    )
+    _run(text, "=r,r,r", (barrier, parity))
+
+
+@gluon.jit
+def expect(barrier: gl.tensor, BYTES: gl.constexpr) -> None:
+    _run(_once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"), "=r,r,r", (barrier, BYTES))
+
+
+@gluon.jit
+def arrive(barrier: gl.tensor) -> None:
+    """Once for each thread."""
+    _run("mbarrier.arrive.shared::cta.b64 _, [$1];", "=r,r", (barrier,))
+
+
+@gluon.jit
+def arrive_as_warp(barrier: gl.tensor, first_block: gl.tensor, BLOCKS: gl.constexpr) -> None:
+    """Once for each warp, in each of BLOCKS blocks of the cluster, or else in the warp's own block."""
+    lane = _value("mov.u32 $0, %laneid;")
+    if BLOCKS == 1:
+        _run("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", "=r,r,b", (barrier, lane == 0))
+    else:
+        remote = in_block(barrier, first_block + (lane & (BLOCKS - 1)))
+        _run("@$2 mbarrier.arrive.shared::cluster.b64 _, [$1];", "=r,r,b", (remote, lane < BLOCKS))
+
+
+@gluon.jit
+def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
+    """The same place in another block of the cluster."""
+    text: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
+    return gl.inline_asm_elementwise(text, "=r,r,r", [address, rank], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def sync_cluster(PUBLISH: gl.constexpr = False) -> None:
+    """Every thread of the cluster must come here. PUBLISH makes its earlier writes to shared memory visible."""
+    if PUBLISH:
+        _run("fence.release.sync_restrict::shared::cta.cluster;", "=r", ())
+    _run("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "=r", ())
+
+
+@gluon.jit
+def sync_threads(THREADS: gl.constexpr) -> None:
+    """Among several partitions. Triton numbers its own barriers from 0 up."""
+    _run("bar.sync 15, $1;", "=r,r", (THREADS,))
+
+
+@gluon.jit
+def prefetch_map(tensor_map: gl.tensor) -> None:
+    _run(_once("prefetch.tensormap [$1];"), "=r,l", (tensor_map,))
+
+
+@gluon.jit
+def prefetch_box(tensor_map: gl.tensor, batch: gl.tensor, row: gl.tensor, column: gl.tensor) -> None:
+    text: gl.constexpr = "cp.async.bulk.prefetch.tensor.3d.L2.global [$1, {$2, $3, $4}];"
+    _run(_once(text), "=r,l,r,r,r", (tensor_map, column, row, batch))
+
+
+@gluon.constexpr_function
+def _load_text(blocks: int) -> str:
+    modifier, mask = (".multicast::cluster", " $7,") if blocks > 1 else ("", "")
+    instruction = f"cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes{modifier}"
+    return f"{instruction}.L2::cache_hint [$1], [$2, {{$3, $4, $5}}], [$6],{mask} $8;"
+
+
+@gluon.jit
+def load_box(
+    to: gl.tensor,
+    tensor_map: gl.tensor,
+    place: gl.tuple,
+    evict_first: gl.tensor,
+    barrier: gl.tensor,
+    first_block: gl.tensor,
+    BLOCKS: gl.constexpr,
+) -> None:
+    """Into BLOCKS blocks of the cluster, or else the thread's own. Each one's barrier counts the bytes."""
+    column, row, batch = place
+    mask = (((1 << BLOCKS) - 1) << first_block).to(gl.int16)
+    first = _wide_value("createpolicy.fractional.L2::evict_first.b64 $0;")
+    policy = gl.where(evict_first, first, _wide_value("createpolicy.fractional.L2::evict_normal.b64 $0;"))
+    args = to, tensor_map, column, row, batch, barrier, mask, policy
+    _run(_once(_load_text(BLOCKS)), "=r,r,l,r,r,r,r,h,l", args)
+
+
+@gluon.jit
+def copy_word(to: gl.tensor, pointer: gl.tensor, mask: gl.tensor) -> None:
+    _run("@$3 cp.async.ca.shared.global [$1], [$2], 4;", "=r,r,l,b", (to, pointer, mask))
+
+
+@gluon.jit
+def arrive_after_copies(barrier: gl.tensor) -> None:
+    """Once for each thread, when its `copy_word`s have landed."""
+    _run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", "=r,r", (barrier,))
+
+
+@gluon.jit
+def finish_copies() -> None:
+    _run("cp.async.wait_all;", "=r", ())
+
+
+@gluon.jit
+def write(address: gl.tensor, value: gl.tensor, mask: gl.tensor) -> None:
+    _run("@$3 st.shared.f32 [$1], $2;", "=r,r,f,b", (address, value, mask))
+
+
+@gluon.jit
+def write_pairs(address: gl.tensor, value: gl.tensor) -> None:
+    """Each two of a thread's values in turn must be neighbours, as the columns of an accumulator are."""
+    _run("st.shared.v2.f32 [$2], {$4, $5};", "=r,=r,r,r,f,f", (address, value), 2)
+
+
+@gluon.constexpr_function
+def _read_text(count: int, run: int) -> str:
+    targets = [f"${i}" if run == 1 else f"{{${i}, ${i + 1}}}" for i in range(0, count, run)]
+    kind = "b32" if run == 1 else "v2.b32"
+    return " ".join(
+        [f"ld.shared.{kind} {target}, [${count} + {32 * i}];" for i, target in enumerate(targets)]
+    )
+
+
+@gluon.constexpr_function
+def _words(count: int) -> str:
+    return ",".join(["=r"] * count + ["r"] * count)
+
+
+@gluon.jit
+def read(address: gl.tensor, COUNT: gl.constexpr, RUN: gl.constexpr) -> gl.tensor:
+    """A thread's COUNT values, which lie in runs 8 values apart, as an accumulator's rows and columns do.
+
+    Only its first address is used, so that the others take no registers.
+    """
+    return _run(_read_text(COUNT, RUN), _words(COUNT), (address,), COUNT).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def in_order(value: gl.tensor) -> gl.tensor:
+    """Keeps LLVM from putting off the value's computation, and with that the release of its inputs' registers."""
+    return gl.inline_asm_elementwise("", "=f,0", [value], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def read_remote_quads(address: gl.tensor, mask: gl.tensor) -> gl.tensor:
+    text: gl.constexpr = (
+        "{ .reg .pred p; setp.ne.b32 p, $8, 0; @p ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4]; }"
+    )
+    quads = _run(text, "=r,=r,=r,=r,r,r,r,r,r,r,r,r", (address, mask.to(gl.int32)), 4)
+    return quads.to(gl.float32, bitcast=True)

@@ -1,0 +1,127 @@
+"""What every partition must agree on: its block's tiles and steps, and where the barriers are.
+
+A stage of the ring has two barriers. `full` completes when its loads have landed, and `empty` when every
+consumer warp of every block that those loads reach has done with it. One more pair, after the last stage's,
+guards a tile's row scales and bias.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+
+from kernelpool.kernels.common.hopper import ptx
+
+
+class Sizes(NamedTuple):
+    """A tile here is a cluster's: the tiles of all the blocks that share loads."""
+
+    m: Any
+    n: Any
+    steps: Any
+    tiles_m: Any
+    tiles_n: Any
+    tiles: Any  # in all batches
+    band: Any  # tiles are taken in bands of this many along M, so that those in flight meet in L2
+
+
+@gluon.constexpr_function
+def mates(G: Any) -> int:
+    """The blocks that share loads. They are neighbours in the cluster."""
+    return int(G.share_x * G.share_w)
+
+
+@gluon.jit
+def mate(G: gl.constexpr) -> gl.tensor:
+    return (gl.program_id(0).to(gl.uint32) % mates(G)).to(gl.int32)
+
+
+@gluon.jit
+def part(G: gl.constexpr) -> gl.tensor:
+    """Which part of K is this block's."""
+    return (gl.program_id(0).to(gl.uint32) // mates(G) % G.split).to(gl.int32)
+
+
+@gluon.jit
+def steps(sizes: Sizes, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    return part(G) * sizes.steps // G.split, (part(G) + 1) * sizes.steps // G.split
+
+
+@gluon.jit
+def tiles(sizes: Sizes, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The start, the stop and the stride of this block's tiles."""
+    first = gl.program_id(0) // (mates(G) * G.split)
+    if G.buffers:
+        return first, sizes.tiles, gl.num_programs(0) // mates(G)
+    else:
+        return first, first + 1, gl.to_tensor(1)
+
+
+@gluon.jit
+def place(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The batch, the first row of x and the first row of w. A mate's may lie beyond the matrix."""
+    batch, tile = _divmod(tile, sizes.tiles_m * sizes.tiles_n)
+    band, tile = _divmod(tile, sizes.band * sizes.tiles_n)
+    across, down = _divmod(tile, gl.minimum(sizes.band, sizes.tiles_m - band * sizes.band))
+    down = (down + band * sizes.band) * G.share_w + mate(G) % G.share_w
+    across = across * G.share_x + mate(G) % G.share_x
+    return batch, down * G.bm, across * G.bn
+
+
+@gluon.jit
+def _divmod(a: gl.tensor, b: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    quotient = (a.to(gl.uint32) // b.to(gl.uint32)).to(gl.int32)
+    return quotient, a - quotient * b
+
+
+@gluon.jit
+def advance(stage: gl.tensor, parity: gl.tensor, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    wraps = stage == G.stages - 1
+    return gl.where(wraps, 0, stage + 1), parity ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def full(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return ((ptx.shared_start() + ptx.shared_size() - (G.control_bytes - 16)) & -16) + 16 * stage
+
+
+@gluon.jit
+def empty(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return full(stage, G) + 8
+
+
+@gluon.jit
+def factors(slot: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    """The address of fp32 values: x's scales, w's scales and the bias, as far as the op has them."""
+    return full(G.stages + 1, G) + G.slot_bytes * slot
+
+
+@gluon.jit
+def init_barriers(G: gl.constexpr) -> None:
+    if ptx.is_first_thread():
+        for stage in gl.static_range(G.stages):
+            ptx.init_barrier(full(stage, G), 1 + 64 * G.block_scales)
+            ptx.init_barrier(empty(stage, G), 4 * G.consumers * mates(G))
+        ptx.init_barrier(full(G.stages, G), 64)
+        ptx.init_barrier(empty(G.stages, G), 128 * G.consumers)
+        ptx.publish_barriers()
+
+
+@gluon.jit
+def enter(G: gl.constexpr) -> None:
+    """Every thread starts here: no block may signal a mate whose barriers do not exist yet."""
+    if mates(G) > 1:
+        ptx.sync_cluster()
+
+
+@gluon.jit
+def await_partials(G: gl.constexpr, PUBLISH: gl.constexpr = False) -> None:
+    if G.split > 1:
+        ptx.sync_cluster(PUBLISH)
+
+
+@gluon.jit
+def leave(G: gl.constexpr) -> None:
+    """Every thread ends here: a block must outlive all that others do to its shared memory."""
+    if mates(G) * G.split > 1:
+        ptx.sync_cluster()

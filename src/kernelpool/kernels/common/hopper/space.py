@@ -1,0 +1,112 @@
+"""Which tilings are worth racing: those that a rough model of the chip ranks first."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
+from kernelpool.kernels.common.hopper.geometry import PIECE_ROWS, ROW_BYTES, Tiling, geometry_of
+from kernelpool.kernels.common.matmul.manifest import Operands
+from kernelpool.problem import DTYPE_BYTES
+from kernelpool.target import Target
+
+_RACED = 12
+_RACED_OF_A_SHAPE = 4
+# (bm, bn, consumers) with x cut into pieces, and (bn, consumers) with w.
+_SHAPES = (
+    (64, 64, 1),
+    (64, 128, 1),
+    (128, 64, 2),
+    (128, 128, 2),
+    (192, 128, 3),
+    (256, 128, 2),
+    (128, 256, 2),
+)
+_SWAPPED_SHAPES = ((64, 1), (128, 1), (128, 2), (192, 1))
+_SHARES = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4))
+_CLOCKS_PER_US = 1700
+
+
+def tilings(problem: Any, operands: Operands, target: Target) -> Iterator[Parameters]:
+    is_packed = not (problem.transposed or problem.sliced or problem.k * DTYPE_BYTES[operands.x] % 16)
+    if operands.decode or not is_packed or problem.n % 8:
+        return
+    ranked = sorted(
+        candidates(problem, operands, target), key=lambda t: estimate(t, problem, operands, target)
+    )
+    seen: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for tiling in ranked:
+        if seen[shape := (tiling.bm, tiling.bn, tiling.consumers)] < _RACED_OF_A_SHAPE and fits(
+            operands, tiling
+        ):
+            seen[shape] += 1
+            yield {
+                f.name: getattr(tiling, f.name)
+                for f in dataclasses.fields(tiling)
+                if getattr(tiling, f.name) != f.default
+            }
+            if seen.total() == _RACED:
+                return
+
+
+def fits(operands: Operands, tiling: Tiling) -> bool:
+    with contextlib.suppress(ValueError):
+        return geometry_of(operands, tiling).stages >= 3
+    return False
+
+
+def candidates(problem: Any, operands: Operands, target: Target) -> Iterator[Tiling]:
+    rows = max(next_pow2(problem.m), 8)
+    shapes = [(bm, bn, consumers, 0) for bm, bn, consumers in _SHAPES if bm <= rows]
+    shapes += [(min(rows, 128), bn, consumers, 1) for bn, consumers in _SWAPPED_SHAPES if rows <= 256]
+    steps = cdiv(problem.k * DTYPE_BYTES[operands.x], ROW_BYTES)
+    for (bm, bn, consumers, swap), (share_x, share_w) in itertools.product(shapes, _SHARES):
+        if (
+            problem.m < bm * (share_w - 1) + 1
+            or problem.n < bn * (share_x - 1) + 1
+            or (share_x > 1 and bm < 64)
+        ):
+            continue
+        tiles = problem.b * cdiv(problem.m, bm) * cdiv(problem.n, bn)
+        stores = max(bm * bn // consumers * DTYPE_BYTES[operands.out] // (PIECE_ROWS * ROW_BYTES), 1)
+        ways = [(1, buffers) for buffers in (4, 2, 1) if stores % buffers == 0]
+        ways += [
+            (split, 0) for split in (1, 2, 3, 4, 6, 8) if split <= steps and tiles * split <= 2 * target.cus
+        ]
+        for (split, buffers), resident in itertools.product(ways, (2, 1)):
+            is_short = problem.traffic < 24 << 20
+            yield Tiling(
+                bm,
+                bn,
+                consumers,
+                swap,
+                split,
+                share_x,
+                share_w,
+                resident,
+                buffers,
+                ahead=12,
+                early=int(is_short),
+            )
+
+
+def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> float:
+    """A score for ranking tilings, in roughly microseconds of an H100. It is never shown as a time."""
+    steps = cdiv(cdiv(problem.k * DTYPE_BYTES[operands.x], ROW_BYTES), t.split)
+    cluster = t.split * t.share_x * t.share_w
+    blocks = problem.b * cdiv(problem.m, t.bm * t.share_w) * cdiv(problem.n, t.bn * t.share_x) * cluster
+    turns = cdiv(blocks, target.cus if cluster <= 2 or t.resident > 1 else target.cus - 12)
+    width = t.bm if t.swap else t.bn
+    pieces = t.bm * t.bn // (PIECE_ROWS * width)
+    product = max(2 * width, 80 + width)
+    in_turn = pieces // t.consumers * (product + (150 + width // 2 if operands.x == "fp8" else 0))
+    multiplying = turns * steps * max(pieces * product, in_turn) / _CLOCKS_PER_US
+    receiving = turns * steps * (t.bm + t.bn) * ROW_BYTES / 1e5
+    from_l2 = blocks * steps * (min(t.bm, problem.m) / t.share_x + t.bn / t.share_w) * ROW_BYTES / 5.5e6
+    bounds = (problem.traffic / 3e6, multiplying, receiving, from_l2)
+    storing = turns * t.bm * t.bn / (3e4 + 1e4 * t.buffers if t.buffers else 1.2e4)
+    fixed = 0.5 * (t.split > 1) + 0.3 * (cluster > t.split) + 0.05 * cluster + 0.7 * (t.resident == 1)
+    return float(sum(bound**4 for bound in bounds) ** (1 / 4) + storing + fixed)
