@@ -72,7 +72,7 @@ def test_the_compiler_s_wait_states_are_exactly_the_ones_demanded(compiled, arch
         ("ds_read_b32 v1, v0 | ds_read_b32 v2, v0 | s_waitcnt lgkmcnt(1) | v_mov_b32 v3, v2", ["wait"]),
         ("ds_read_b32 v1, v0 | s_waitcnt vmcnt(0) | ds_write_b32 v0, v1", ["wait"]),
         (
-            "s_load_dword s4, s[0:1], 0 | s_load_dword s5, s[0:1], 4 | s_waitcnt lgkmcnt(1) | s_cmp_eq_u32 s4, 0",
+            "s_load_dword s4, s[0:1] | s_load_dword s5, s[2:3] | s_waitcnt lgkmcnt(1) | s_cmp_eq_u32 s4, 0",
             ["wait"],
         ),
         ("buffer_load_dword v1, s[4:7], 0 offen lds | v_mov_b32 v1, 0", []),
@@ -94,7 +94,7 @@ def test_cdna_rules(body, expected):
         ("gfx1201", "global_load_b32 v1, v0, s[0:1] | s_wait_loadcnt 0 | v_mov_b32 v2, v1", []),
         (
             "gfx1201",
-            "global_load_b32 v1, v0, s[0:1] | global_store_b32 v0, v0, s[0:1] | s_wait_loadcnt 1 | v_mov_b32 v2, v1",
+            "scratch_load_b32 v1, v0, s0 | scratch_store_b32 v0, v0, s0 | s_wait_loadcnt 1 | v_mov_b32 v2, v1",
             ["wait"],
         ),
         ("gfx1201", f"{WMMA} | v_wmma_f32_16x16x16_f16 v[16:23], v[8:11], v[4:7], v[16:23]", ["hazard"]),

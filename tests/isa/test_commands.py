@@ -46,7 +46,8 @@ def test_stats_agree_with_the_compiler(compiled, command, arch):
 
 
 def test_diff_shows_the_edit_and_nothing_that_it_shifted(command):
-    loop = "top:\nv_mov_b32 v1, 0\n{}s_cbranch_scc1 top\ns_cbranch_vccz {}\nnear:\ns_sleep 1\nfar:\ns_cbranch_execz near\ns_branch far"
+    loop = "top:\nv_mov_b32 v1, 0\n{}s_cbranch_scc1 top\ns_cbranch_vccz {}\n"
+    loop += "near:\ns_sleep 1\nfar:\ns_cbranch_execz near\ns_branch far"
     for name, parts in {"a": ("", "near"), "b": ("ds_read_b32 v2, v0\n", "near"), "c": ("", "far")}.items():
         Path(f"{name}.co").write_bytes(kernel_around(loop.format(*parts)))
 

@@ -50,6 +50,8 @@ def test_any_bytes_come_back(arch):
     [
         ("gfx950", "0xd3ac6000, 0x22715, 0xd3ad0c2c, 0x8cb2d900", r"v_mfma_scale.* ; xor 0x6000"),
         ("gfx1250", "0xd76d001c, 0x04023b1c", r"v_cvt_pk_bf16_f32 v28, v28, v29 ; xor 0x400000000000000"),
+        ("gfx1201", "0xd4170001, 0x02020301", r"v_cmp_o_f32_e64 s1, v1, v1 ; xor 0x200000000000000"),
+        ("gfx1201", "0x7f023901", r"v_mov_b16_e32 v1.h, v1.l"),
         ("gfx1250", "0xbf8608f7", r"s_set_vgpr_msb 0xf7 ; xor 0x800"),
         ("gfx1250", "0xd0310000, 0x200000, 0x7c7c2420", r"tensor_load_to_lds s\[32:35\].* ; xor 0x400001"),
         ("gfx942", "0x8201ff01, 0xffffffff", r"s_addc_u32 s1, s1, \(\.-\.\)\+-1"),
@@ -111,7 +113,7 @@ def test_everything_lands_where_it_did_after_an_insertion(
     original = codeobject.parse(image)
     inserted = f".rept {count}\ns_nop 3\n.endr\n"
     text, places = re.subn(
-        r"(?m)^(?=\t(s_cbranch|s_add_u32|s_add_co_u32))", inserted, disassemble(original).text, 5
+        r"(?m)^(?=\t(s_cbranch|s_add_u32|s_add_co_u32))", inserted, disassemble(original).text, count=5
     )
     edited = assemble_into(text, original)
     (tmp_path / "old.co").write_bytes(image)
@@ -169,7 +171,8 @@ def test_a_compiler_s_own_assembly_builds(compiled, arch):
 
 
 def test_tensile_s_long_branch_follows_an_edit():
-    jump = "s_getpc_b64 s[4:5]\ns_add_i32 s6, far, 4\ns_add_u32 s4, s4, s6\ns_addc_u32 s5, s5, 0\ns_setpc_b64 s[4:5]\n"
+    jump = "s_getpc_b64 s[4:5]\ns_add_i32 s6, far, 4\n"
+    jump += "s_add_u32 s4, s4, s6\ns_addc_u32 s5, s5, 0\ns_setpc_b64 s[4:5]\n"
     original = codeobject.parse(kernel_around(f"{jump}s_nop 7\nfar:"))
     edited = assemble_into(disassemble(original).text.replace("s_nop 7", "s_nop 7\ns_nop 7"), original)
     expected = kernel_around(f"{jump}s_nop 7\ns_nop 7\nfar:")

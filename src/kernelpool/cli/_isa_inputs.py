@@ -5,14 +5,17 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelpool.cli._output import note
 from kernelpool.errors import KernelpoolError
 from kernelpool.isa import containers, cubin, nvidia
 from kernelpool.isa.assemble import assemble
 from kernelpool.isa.errors import naming
 from kernelpool.isa.listing import Listing, listings
-from kernelpool.manifest import Manifest
+from kernelpool.manifest import Kernel, Manifest
+from kernelpool.target import Target
 
 AMD_SOURCES = (".s", ".S", ".asm", ".amdgcn")
+_TYPICAL_CUS = 128
 _FILE_SUFFIXES = (*AMD_SOURCES, ".", ".co", ".hsaco", ".cubin", ".fatbin", ".ptx")
 
 
@@ -33,14 +36,26 @@ def is_pool_name(name: str) -> bool:
 def pool_manifest(name: str, target: str | None) -> tuple[Manifest, str]:
     from kernelpool.runtime import catalogue
 
-    kernel = catalogue.find(name)
+    if not target:
+        raise KernelpoolError(f"{name} names a kernel of the pool; give it a target, as in --target gfx942")
+    op, _, family = name.partition(".")
+    kernel = _first_of(op, family, target) if family in catalogue.families(op) else catalogue.find(name)
     if not isinstance(kernel, Manifest):
         raise KernelpoolError(f"{name} is a Python callable, which has no binary of its own")
-    if not target:
-        raise KernelpoolError(
-            f"{name} is a kernel of the pool; say what to build it for, as in --target gfx942"
-        )
     return kernel, target
+
+
+def _first_of(op: str, family: str, arch: str) -> Kernel:
+    """A built-in family stands for its first guess on the op's first sample that it has one for."""
+    from kernelpool.runtime import catalogue
+    from kernelpool.runtime.op import op_named
+
+    target = Target(arch, "any", _TYPICAL_CUS)
+    for problem in op_named(op).samples:
+        for kernel in catalogue.members(family, problem.native(target), target):
+            note(f"{op}.{family} stands for {kernel.name}")
+            return kernel
+    raise KernelpoolError(f"{op}.{family} has no kernel for {arch}")
 
 
 def inputs(name: str, target: str | None) -> list[Input]:

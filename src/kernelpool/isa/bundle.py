@@ -11,7 +11,7 @@ from kernelpool.isa.errors import BinaryError
 MAGIC, COMPRESSED_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 MOST_BYTES = 1 << 30
 _ENTRY = struct.Struct("<QQQ")
-# By version: what follows the magic, the version and the method. The last two are the plain size and its hash.
+# By version: what follows the magic, version and method. The last two are the plain size and its hash.
 _COMPRESSED_HEADERS = {1: struct.Struct("<I8s"), 2: struct.Struct("<II8s"), 3: struct.Struct("<QQ8s")}
 _AMD = "amdgcn-amd-amdhsa-"
 

@@ -90,7 +90,7 @@ def _shown(line: Line) -> str:
 
 
 def _matches(a: list[str], b: list[str]) -> list[tuple[int, int]]:
-    """The positions of the lines that both have. Unrolled code is so repetitive that `difflib` takes minutes."""
+    """Where the lines that both have are. `difflib` is far too slow on repetitive, unrolled code."""
     numbers: dict[str, int] = {}
     coded = ([numbers.setdefault(text, len(numbers)) for text in side] for side in (a, b))
     blocks = LCSseq.editops(*coded).as_matching_blocks()

@@ -1,6 +1,6 @@
 """Instructions that follow a matrix instruction too closely: the hardware does not wait for its result.
 
-The numbers are those of the ISA manuals' tables of required wait states, as LLVM's hazard recognizer has them.
+The numbers are the required wait states that LLVM's hazard recognizer takes from the ISA manuals.
 """
 
 import functools

@@ -59,6 +59,8 @@ def encodings(window: bytes) -> Iterator[bytes]:
     if (encoding, opcode) == (0xD0, 0x31):  # tensor loads and stores
         bits |= 1 << 22 | 1
     yield bits.to_bytes(len(window), "little")
+    if 0xD4 <= encoding <= 0xD7 and bits >> 41 & 0x1FF == 0x80:  # an unused second source too
+        yield (bits ^ 0x80 << 41).to_bytes(len(window), "little")
 
 
 class Llvm:

@@ -19,6 +19,7 @@ LLVM_PLACE = re.compile(r"<inline asm>:(\d+):(\d+): ")
 _TARGET = re.compile(r'\.amdgcn_target\s+"amdgcn-amd-amdhsa--(gfx\w+(?::(?:xnack|sramecc)[+-])*)"')
 _VERSION = re.compile(r"\.amdhsa_code_object_version\s+([456])\b")
 _WAVE32 = re.compile(r"\.amdhsa_wavefront_size32\s+([01])\b")
+_HALF = re.compile(r"\.[lh]\b(?<=[\d\]]..)")
 _XOR_NOTE = re.compile(r";\s*xor (0x[0-9a-fA-F]{1,128})\b")
 _OPENS = (".macro", ".rept", ".irp", ".amdhsa_kernel", ".amdgpu_metadata")
 _CLOSES = (".endm", ".endr", ".end_amdhsa_kernel", ".end_amdgpu_metadata")
@@ -138,7 +139,8 @@ def read(text: str, name: str, fallback: str | None = None) -> Source:
     wave32 = None if is_cdna(target) else _directive(_WAVE32, text)
     version = _directive(_VERSION, text)
     wave_size = (32 if wave32[1] == "1" else 64) if wave32 else default_wave_size(target)
-    return Source(text, name, Dialect(target, wave_size, int(version[1]) if version else 5))
+    halves = is_cdna(target) or _HALF.search(text) is not None
+    return Source(text, name, Dialect(target, wave_size, int(version[1]) if version else 5, halves))
 
 
 def _directive(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

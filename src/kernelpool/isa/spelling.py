@@ -79,7 +79,7 @@ def _acceptable(instruction: Instruction, dialect: Dialect) -> str:
             registers, separator, modifiers = text.partition(" neg_")
             return f"{registers} op_sel_hi:[{halves}]{separator}{modifiers}"
     literal = int.from_bytes(raw[4:], "little", signed=True)
-    if len(raw) == 8 and raw[3] >> 6 == 2 and -16 <= literal <= 64:  # scalar, and could have been inline
+    if len(raw) == 8 and 0x80 <= raw[3] < 0xB0 and -16 <= literal <= 64:  # scalar, and could have been inline
         # LLVM shortens even `lit(-1)`, but not what it must leave for the layout to work out.
         return ", ".join(f"(.-.)+{part}" if part == str(literal) else part for part in text.split(", "))
     return text

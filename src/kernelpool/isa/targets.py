@@ -36,6 +36,7 @@ class Dialect:
     target_id: str
     wave_size: int
     version: int = 5
+    halves: bool = True  # GFX12 names the half of a register that a 16-bit operand is in: `v1.h`
 
     @property
     def arch(self) -> str:
@@ -46,6 +47,7 @@ class Dialect:
         features = [setting[-1] + setting[:-1] for setting in self.target_id.split(":")[1:]]
         if not is_cdna(self.arch):
             features.append(f"+wavefrontsize{self.wave_size}")
+            features.append("+real-true16" if self.halves else "-real-true16")
         return ",".join(features)
 
 
