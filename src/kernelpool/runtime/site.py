@@ -44,8 +44,8 @@ def checked_outputs(op: Op, call: Call) -> Sequence[Spec]:
             raise TypeError(f"{name} must be {spec.dtype}, not {given.dtype}")
         if tuple(given.shape) != tuple(spec.shape):
             raise ValueError(f"{name} must have shape {tuple(spec.shape)}, not {tuple(given.shape)}")
-        if any(step == 0 and size > 1 for size, step in zip(given.shape, given.stride(), strict=True)):
-            raise ValueError(f"{name} is expanded, so several of its elements share one address")
+        if _overlaps_itself(given):
+            raise ValueError(f"{name} is expanded or overlaps itself, so its elements share addresses")
     return specs
 
 
@@ -112,3 +112,12 @@ def _tensor_facts(name: str, view: Tensor) -> dict[str, Any]:
     for axis, (size, step) in enumerate(zip(view.shape, strides(view), strict=True)):
         facts |= {f"size{axis}": size, f"stride{axis}": step}
     return {f"{name}.{fact}": value for fact, value in facts.items()}
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    reach = 1
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)) if tensor.numel() else ():
+        if size > 1 and step < reach:
+            return True
+        reach += step * (size - 1)
+    return False
