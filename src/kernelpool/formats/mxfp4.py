@@ -7,6 +7,7 @@ from kernelpool.ops.schemas.gemm_a16w4 import GROUP
 
 DATA_DTYPES = (torch.uint8, torch.float4_e2m1fn_x2)
 SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
+SCALE_DTYPE_OF = dict(zip(DATA_DTYPES, SCALE_DTYPES, strict=True))
 NAN_SCALE = 255
 
 

@@ -1,4 +1,4 @@
-"""Teaches an op that is written for plain weights to take packed ones. `formats/layouts.py` has the layouts."""
+"""Teaches an op that is written for plain weights to take those of `formats/layouts.py` too."""
 
 import dataclasses
 import functools

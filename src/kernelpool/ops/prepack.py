@@ -21,10 +21,10 @@ def prepack(
     """The weight, or with `scale` the pair of both, laid out for the fastest kernels. Pass them as usual.
 
     `layout` is "plain", "shuffled" (AITER's 16x16 pre-shuffle) or "paired" (MXFP4 for NVIDIA), and
-    `scale_layout` is "plain" or "shuffled" (AITER's, for e8m0 scales). With `already=True` nothing is moved:
-    the tensors are declared to be in the layouts named.
+    `scale_layout` is "plain" or "shuffled" (AITER's, for e8m0 scales). With `already=True` nothing is
+    moved: the tensors are declared to be in the layouts named.
 
-    The results are ordinary tensors whose shape and dtype spell the layout, so it survives `.to()` and saving.
+    The results are ordinary tensors whose shape and dtype spell the layout: it survives `.to()` and saving.
     """
     for name, tensor in (("w", w), ("scale", w if scale is None else scale)):
         if not isinstance(tensor, Tensor):

@@ -1,4 +1,4 @@
-"""The family that serves packed weights where no other kernel reads their layout: it unpacks and calls again."""
+"""The family that serves packed weights when no other reads their layout: it unpacks and calls again."""
 
 import dataclasses
 import functools
