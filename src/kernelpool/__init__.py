@@ -5,6 +5,8 @@ from typing import Any
 
 from kernelpool import ops
 
+__version__ = "0.1.0"
+
 # Imported on first use, so that `import kernelpool` loads neither torch nor a GPU driver.
 _MODULES = {
     **{name: f"ops.{module}" for name, module in ops.PUBLIC.items()},

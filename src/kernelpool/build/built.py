@@ -10,7 +10,7 @@ from kernelpool.build.digest import hash_of
 from kernelpool.build.languages import Binary, language
 from kernelpool.build.signature import parameters_of
 from kernelpool.errors import BuildError, ManifestError
-from kernelpool.manifest import Launch, Manifest, Source
+from kernelpool.manifest import Launch, Manifest, Prebuilt, Source
 from kernelpool.manifest.arguments import check_signature
 from kernelpool.manifest.guarantees import Guarantees
 from kernelpool.target import shared_limit
@@ -42,6 +42,8 @@ class Unit:
 
 
 def build(manifest: Manifest, arch: str) -> Built:
+    if isinstance(manifest, Prebuilt):
+        return Built(manifest, manifest.images)
     units, binaries = units_of(manifest, arch), []
     for unit in units:
         if not (binary := cache.lookup(unit.key)):

@@ -11,11 +11,11 @@ from typing import Any
 
 from kernelpool.build import python_source
 from kernelpool.build.languages import language
-from kernelpool.manifest import CallableKernel, Kernel, Source
+from kernelpool.manifest import CallableKernel, Kernel, Prebuilt, Source
 
 
 def digest(kernel: Kernel) -> str:
-    return hash_of(kernel)[:16]
+    return kernel.digest if isinstance(kernel, Prebuilt) else hash_of(kernel)[:16]
 
 
 def hash_of(value: object) -> str:

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelpool.problem import Problem, problem_types
 from kernelpool.runtime import catalogue
-from kernelpool.runtime.choose import choices, why_not
+from kernelpool.runtime.choose import choices, competitors, why_not
 from kernelpool.runtime.op import Call, Op, op_named
 from kernelpool.runtime.settings import local
 from kernelpool.runtime.site import Site, site_of
@@ -65,7 +65,7 @@ def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanat
     choice = next(choices(site, settings))
     others = {
         kernel.name: why_not(kernel, site, settings) or "accepts the call, and is not the one preferred"
-        for kernel in catalogue.kernels_for(site.problem, target)
+        for kernel in competitors(site)
         if kernel.name != choice.kernel.name
     }
     present = {name.partition(":")[0] for name in (*others, choice.kernel.name)}

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 
-from kernelpool.runtime import catalogue
+from kernelpool.runtime.choose import ops_with
 from kernelpool.runtime.settings import local, override
 
 
@@ -11,7 +11,7 @@ def force(name: str) -> AbstractContextManager[None]:
 
     Ops that have no such family are served as usual.
     """
-    if not catalogue.ops_with(name):
+    if not ops_with(name):
         raise ValueError(f"no op has a kernel or family called {name!r}; see `kernelpool kernel list`")
     return override(forced=(name, *local.settings.forced))
 

@@ -6,9 +6,20 @@ from kernelpool.manifest.model import (
     Kernel,
     Launch,
     Manifest,
+    Prebuilt,
     Source,
     TensorMap,
     Workspace,
 )
 
-__all__ = ["Arg", "CallableKernel", "Kernel", "Launch", "Manifest", "Source", "TensorMap", "Workspace"]
+__all__ = [
+    "Arg",
+    "CallableKernel",
+    "Kernel",
+    "Launch",
+    "Manifest",
+    "Prebuilt",
+    "Source",
+    "TensorMap",
+    "Workspace",
+]

@@ -87,6 +87,14 @@ class Manifest(_Described):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Prebuilt(Manifest):
+    """A kernel from a pack: each launch is complete and has its binary, for one architecture."""
+
+    digest: str  # of the manifest that it was built from
+    images: tuple[bytes, ...] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class CallableKernel(_Described):
     """Called with the op's inputs, outputs and options, in order, and returns the output or outputs.
 

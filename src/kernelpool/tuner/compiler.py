@@ -7,11 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from kernelpool.build import Built, cache
+from kernelpool.build import Built, build, cache
 from kernelpool.build.built import Unit, link, units_of
 from kernelpool.build.languages import Binary
 from kernelpool.errors import BuildError
-from kernelpool.manifest import Manifest
+from kernelpool.manifest import Manifest, Prebuilt
 from kernelpool.tuner.worker import Worker, WorkerLost
 
 TIME_LIMIT_SECONDS = 600
@@ -29,6 +29,8 @@ class Compiler:
 
     def submit(self, manifest: Manifest, arch: str) -> Callable[[], Built]:
         """Start the build. The result waits for it, and raises what `build` would."""
+        if isinstance(manifest, Prebuilt):
+            return functools.partial(build, manifest, arch)
         if (manifest.name, arch) not in self._builds:
             units = units_of(manifest, arch)
             for unit in units:

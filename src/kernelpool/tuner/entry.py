@@ -12,7 +12,7 @@ from kernelpool.errors import KernelpoolError
 from kernelpool.manifest import Kernel, Manifest
 from kernelpool.problem import Problem
 from kernelpool.runtime import catalogue
-from kernelpool.runtime.choose import defaults, staleness, why_not
+from kernelpool.runtime.choose import competitors, defaults, kernel_of, why_not
 from kernelpool.runtime.settings import Settings
 from kernelpool.runtime.site import example_site
 from kernelpool.store import winners
@@ -48,8 +48,8 @@ class Entry:
         rivals = sorted(digest(kernel) for kernel in catalogue.foreign(problem.op) if self._accepts(kernel))
         self._rivals = hash_of(rivals)[:16] if rivals else ""
         stored = winners.lookup(target, problem)
-        is_sound = stored and not staleness(stored.kernel, stored.digest)
-        self.stored = stored if stored and is_sound and self._accepts(catalogue.find(stored.kernel)) else None
+        kernel = kernel_of(stored, self._site) if stored else None
+        self.stored = stored if kernel and self._accepts(kernel) else None
         self.is_settled = bool(self.stored and self._rivals in ("", self.stored.rivals) and not rules.retune)
         self._kernels: dict[str, Kernel] = {}
         self._builds: dict[str, Callable[[], Built]] = {}
@@ -60,9 +60,9 @@ class Entry:
         default = next(
             (choice.kernel for choice in defaults(self._site) if self._accepts(choice.kernel)), None
         )
-        incumbent = catalogue.find(self.stored.kernel) if self.stored else default
+        incumbent = kernel_of(self.stored, self._site) if self.stored else default
         self._default, self._incumbent = (kernel.name if kernel else "" for kernel in (default, incumbent))
-        challengers = filter(self._may_challenge, catalogue.kernels_for(self.problem, self.target))
+        challengers = filter(self._may_challenge, competitors(self._site))
         self._kernels = {kernel.name: kernel for kernel in (incumbent, default, *challengers) if kernel}
         for name, kernel in self._kernels.items():
             try:

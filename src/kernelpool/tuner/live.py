@@ -12,6 +12,7 @@ from kernelpool.build import Built
 from kernelpool.errors import KernelpoolWarning
 from kernelpool.manifest import Kernel
 from kernelpool.problem import Problem
+from kernelpool.runtime import packs
 from kernelpool.runtime.device import Device
 from kernelpool.runtime.settings import Settings, forget_plans
 from kernelpool.store import winners
@@ -30,6 +31,7 @@ _distrusted: set[Winner] = set()
 def tune(problems: Sequence[Problem], device: Device, settings: Settings) -> None:
     rules = Rules(atomics=settings.atomics)
     with _lock:
+        problems = [problem for problem in problems if not packs.has_winner(problem, device.target)]
         if not (problems := [p for p in problems if not Entry(p, device.target, rules).is_settled]):
             return
         device.synchronize()  # the user's queued work would disturb the timings

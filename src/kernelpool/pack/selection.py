@@ -1,0 +1,166 @@
+"""What goes into a pack. Nothing is compiled here."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kernelpool.manifest import Kernel, Manifest
+from kernelpool.manifest.matcher import LAYOUT_SUFFIX
+from kernelpool.ops.general_problems import GENERAL
+from kernelpool.pack.targets import Wanted
+from kernelpool.problem import Problem, ProblemError, parse_problem
+from kernelpool.runtime import catalogue
+from kernelpool.runtime.choose import by_rule, own_defaults, staleness, why_not
+from kernelpool.runtime.settings import Settings
+from kernelpool.runtime.site import Site, example_site
+from kernelpool.store.archive import Row, Rule
+from kernelpool.store.winners import Winner, nearest, split
+from kernelpool.target import Target
+
+_OWN, _CALLABLE, _STAND_IN, _LAST_RESORT = range(4)  # the order of general kernels
+
+
+@dataclass
+class Draft:
+    """A table before its kernels are built."""
+
+    manifests: dict[str, Manifest] = field(default_factory=dict)
+    rows: dict[tuple[Problem, Target], Row] = field(default_factory=dict)
+    ranked_rules: list[tuple[int, Rule]] = field(default_factory=list)
+
+    @property
+    def rules(self) -> list[Rule]:
+        ordered = sorted(self.ranked_rules, key=lambda entry: (entry[0], not entry[1].most, entry[1].most))
+        firsts: dict[tuple[str, int], Rule] = {}
+        for _, rule in ordered:
+            firsts.setdefault((rule.kernel, rule.most), rule)
+        return list(firsts.values())
+
+    def hold(self, kernels: Iterable[Kernel]) -> tuple[str, ...]:
+        named = {kernel.name: kernel for kernel in kernels}
+        self.manifests |= {name: kernel for name, kernel in named.items() if isinstance(kernel, Manifest)}
+        return tuple(named)
+
+    def add_row(self, problem: Problem, target: Target, kernels: Iterable[Kernel], is_winner: bool) -> None:
+        row = Row(target.sku, target.cus, split(problem)[1], problem.sizes, self.hold(kernels), is_winner)
+        self.rows[problem, target] = row
+
+    def add_rule(self, rank: int, kernel: Kernel, problem: Problem, most: int = 0) -> None:
+        self.ranked_rules.append((rank, Rule(*self.hold([kernel]), most, problem.sizes)))
+
+
+def select(
+    wanted: Sequence[Wanted],
+    problems: Sequence[Problem],
+    winners: Sequence[Winner],
+    *,
+    candidates: int = 1,
+    ops: Iterable[str] = GENERAL,
+    note: Callable[[str], None] = lambda message: None,
+) -> dict[tuple[str, str], Draft]:
+    """By architecture and op. `ops` get general kernels, as do the ops of the problems and the winners."""
+    drafts: dict[tuple[str, str], Draft] = {}
+    for want in sorted(set(wanted), key=repr):
+        target = want.target
+        own = sorted((winner for winner in winners if want.includes(winner.target)), key=repr)
+        listed = sorted({problem.native(target) for problem in problems}, key=str)
+        seen = [*listed, *(winner.problem for winner in own)]
+        for op in sorted({*ops, *(problem.op for problem in seen)}):
+            draft = drafts.setdefault((target.arch, op), Draft())
+            sound = [w for w in own if w.problem.op == op and _add_winner(draft, w, note)]
+            neighbours: dict[str, list[Winner]] = {}
+            for winner in sound:
+                neighbours.setdefault(split(winner.problem)[0], []).append(winner)
+            for problem in (problem for problem in listed if problem.op == op):
+                near = [w for w in neighbours.get(split(problem)[0], []) if w.target.cus == target.cus]
+                if not any(winner.problem == problem for winner in near):
+                    _add_listed(draft, example_site(problem, target), nearest(near, problem), candidates)
+            _add_general(draft, op, target, [problem for problem in seen if problem.op == op])
+    return drafts
+
+
+def general_problems(op: str, shapes: Iterable[str], kind: str) -> Iterator[Problem]:
+    for shape in shapes:
+        with contextlib.suppress(ProblemError):
+            yield parse_problem(op, f"{shape} {kind}")
+
+
+def _add_winner(draft: Draft, winner: Winner, note: Callable[[str], None]) -> bool:
+    if cause := staleness(winner.kernel, winner.digest):
+        note(f"left out the winner for {winner.problem} on {winner.target}: {cause}")
+        return False
+    kernels = [catalogue.find(winner.kernel)]
+    if not isinstance(kernels[0], Manifest):
+        if winner.best_binary and not staleness(winner.best_binary, winner.best_binary_digest):
+            kernels.append(catalogue.find(winner.best_binary))
+    elif kernels[0].atomics:  # for the callers who do not allow them
+        kernels += itertools.islice(_binaries(example_site(winner.problem, winner.target), []), 1)
+    draft.add_row(winner.problem, winner.target, kernels, is_winner=True)
+    return True
+
+
+def _add_listed(draft: Draft, site: Site, near: Sequence[Winner], candidates: int) -> None:
+    """The default, the next best binaries, and every foreign kernel that takes the problem, last of all."""
+    tuned = (kernel for winner in near if (kernel := catalogue.find(winner.kernel)).is_built_in)
+    preferred = _accepting(site, (*tuned, *(choice.kernel for choice in own_defaults(site))))
+    foreign = (kernel for kernel in catalogue.foreign(site.op.name) if isinstance(kernel, Manifest))
+    kernels = [
+        *preferred[:1],
+        *itertools.islice(_binaries(site, preferred), candidates),
+        *_accepting(site, sorted(foreign, key=lambda kernel: kernel.name), Settings(atomics=True)),
+    ]
+    draft.add_row(site.problem, site.target, kernels, is_winner=False)
+
+
+def _add_general(draft: Draft, op: str, target: Target, seen: Sequence[Problem]) -> None:
+    """Fast kernels for the kinds of problem in use, or else for the commonest; a last resort for every kind."""
+    general = GENERAL[op]
+    in_use = sorted({kind for problem in seen for kind in _kinds_of(problem)})
+    native = [
+        _kinds_of(next(general_problems(op, general.usual, k)).native(target))[0] for k in general.kinds
+    ]
+    for kind in in_use or native[:1]:
+        usual = list(general_problems(op, general.usual, kind))
+        for problem in usual:
+            site = example_site(problem, target)
+            preferred = _accepting(site, (choice.kernel for choice in by_rule(site)))
+            size, largest = (split(other)[1] for other in (problem, usual[-1]))
+            has_own = bool(preferred) and isinstance(preferred[0], Manifest)
+            if preferred and not has_own:
+                draft.add_rule(_CALLABLE, preferred[0], problem)
+            for kernel in itertools.islice(_binaries(site, preferred), 1):
+                draft.add_rule(_OWN if has_own else _STAND_IN, kernel, problem, size * (size < largest))
+    for kind in dict.fromkeys((*native, *in_use)):
+        for problem in itertools.islice(general_problems(op, general.awkward, kind), 1):
+            site = example_site(problem, target)
+            preferred = _accepting(site, (choice.kernel for choice in by_rule(site)))
+            for kernel in itertools.islice(_binaries(site, preferred), 1):
+                draft.add_rule(_LAST_RESORT, kernel, problem)
+
+
+def _kinds_of(problem: Problem) -> list[str]:
+    """Its types and options. Packed weights may be unpacked on the way, so also the kind without layouts."""
+    flags = GENERAL[problem.op].flags
+    names = {f.name for f in dataclasses.fields(problem) if f.type is not int or f.name in flags} - {
+        "sliced",
+        "same",
+    }
+    pairs = [pair for pair in problem.sizes.split() if pair.partition("=")[0] in names]
+    return [" ".join(pairs), " ".join(pair for pair in pairs if f"{LAYOUT_SUFFIX}=" not in pair)]
+
+
+def _binaries(site: Site, preferred: Sequence[Kernel]) -> Iterator[Kernel]:
+    """The built-in manifests that take the call: the best guess of each family in turn, then its second."""
+    own = [kernel for kernel in catalogue.kernels_for(site.problem, site.target) if kernel.is_built_in]
+    families: dict[str, dict[str, Kernel]] = {}
+    for kernel in (*preferred, *_accepting(site, own)):
+        if isinstance(kernel, Manifest):
+            families.setdefault(kernel.family, {})[kernel.name] = kernel
+    turns = itertools.zip_longest(*(members.values() for members in families.values()))
+    return filter(None, itertools.chain.from_iterable(turns))
+
+
+def _accepting(site: Site, kernels: Iterable[Kernel], settings: Settings | None = None) -> list[Kernel]:
+    return [kernel for kernel in kernels if not why_not(kernel, site, settings or Settings())]

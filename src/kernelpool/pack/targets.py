@@ -1,0 +1,52 @@
+"""The targets that a pack is built for, by name. They never come from the machine that builds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelpool.errors import KernelpoolError
+from kernelpool.runtime import amd_identity
+from kernelpool.target import AMD_ARCHS, Target, vendor_of
+
+# The card whose SM count the defaults of a bare architecture are chosen for.
+_NVIDIA = {
+    target.arch: target
+    for target in (
+        Target("sm_80", "A100", 108),
+        Target("sm_86", "A10", 72),
+        Target("sm_89", "L40S", 142),
+        Target("sm_90", "H100", 132),
+        Target("sm_100", "B200", 148),
+        Target("sm_120", "GeForce RTX 5090", 170),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    target: Target
+    is_bare: bool  # an architecture, which stands for all of its SKUs
+
+    def includes(self, other: Target) -> bool:
+        return other.arch == self.target.arch if self.is_bare else other == self.target
+
+
+def wanted_targets(names: Sequence[str]) -> list[Wanted]:
+    """With no names, those of GPU_ARCHS and CU_NUM."""
+    if not names:
+        return [Wanted(target, is_bare=True) for target in amd_identity.build_targets()]
+    return [_wanted(name.strip()) for listed in names for name in listed.split(",")]
+
+
+def _wanted(name: str) -> Wanted:
+    if name.lower() in _NVIDIA:
+        return Wanted(_NVIDIA[name.lower()], is_bare=True)
+    try:
+        target = amd_identity.target_named(name)
+    except KernelpoolError as error:
+        raise KernelpoolError(
+            f"{error}; for NVIDIA there are {', '.join(_NVIDIA)}, or ARCH/SKU/SMS"
+        ) from None
+    is_nvidia = vendor_of(target.arch) == "nvidia" and target.arch.removeprefix("sm_").isdecimal()
+    if not (is_nvidia or target.arch in AMD_ARCHS):
+        raise KernelpoolError(f"target {name!r}: there are no kernels for {target.arch}")
+    return Wanted(target, is_bare=name.lower() in AMD_ARCHS)
