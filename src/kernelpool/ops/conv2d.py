@@ -122,11 +122,8 @@ def _bind(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, *options: Any)
         bias=bias is not None,
         sliced=not x.is_contiguous(memory_format=form) or alignment(x) < WIDEST_ALIGNMENT,
     )
-    scalars = {"cg": problem.cg, "kg": problem.kg, "pixels": problem.pixels}
-    for name, axis in (("rows", problem.rows), ("columns", problem.columns)):
-        scalars |= {f"{name}.{fact}": getattr(axis, fact) for fact in (*Axis._fields, "outputs")}
     views = {name: tensor.permute(0, 2, 3, 1) for name, tensor in (("x", x), ("w", w), ("out", out))}
-    return Binding(problem, views, scalars)
+    return Binding(problem, views, problem.derived)
 
 
 def _example(problem: Conv, data: Data) -> Call:

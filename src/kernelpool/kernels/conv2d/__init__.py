@@ -10,6 +10,7 @@ from kernelpool.kernels import ANY_GPU, ANYWHERE, HOPPER, NVIDIA
 FAMILIES = {
     "halo": NVIDIA,
     "sliding": HOPPER,
+    "dense": HOPPER,
     "stem": ANY_GPU,
     "depthwise": ANY_GPU,
     "grouped": ANY_GPU,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.describe import Parameters, has_dependent_launch, launch
+from kernelpool.kernels.common.describe import Parameters, has_dependent_launch, lanes_of, launch
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.pixels import inside, offset, source
 from kernelpool.manifest import Manifest
@@ -127,7 +127,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     common = describe.operand_class(problem) | describe.filter_class(problem)
     common |= {
         "dependent": int(has_dependent_launch(target)),
-        "warps": _LANES // (64 if target.arch.startswith("gfx9") else 32),
+        "warps": _LANES // lanes_of(target),
     }
     lanes = describe.input_lanes(problem, problem.c) if problem.kg == 1 else 1
     is_spatial = problem.layout == "nchw" or problem.k < 16

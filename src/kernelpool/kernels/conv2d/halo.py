@@ -1,24 +1,25 @@
 """Depthwise and grouped convolution on NVIDIA's matrix units, from a tile of the image in shared memory.
 
-A block copies a tile and its halo once. Each warp then takes 8 output channels, keeps their block-diagonal
-weights in registers, and goes down the input rows, multiplying each by every row of the filter.
+A block copies a tile and its halo once, and each warp computes 8 of its output channels: see `halo_sums.py`.
 Channels move in *chunks* of 8, which are 16 bytes.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
 from kernelpool.kernels.common.describe import Parameters, cdiv, has_dependent_launch, ints, launch
-from kernelpool.kernels.conv2d import describe, warp
+from kernelpool.kernels.conv2d import describe, halo_sums, warp
 from kernelpool.kernels.conv2d.pixels import inside, offset, store_one_by_one
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.target import Target
 
 MOST_WEIGHT_REGISTERS = 128
+MOST_GROUP_FILTERS = 256
 
 
 @gluon.jit
@@ -42,205 +43,187 @@ def halo_mma(
     KG: gl.constexpr,
     TH: gl.constexpr,
     TW: gl.constexpr,
+    IW: gl.constexpr,
     STAGED: gl.constexpr,
     CHUNKS: gl.constexpr,
+    FOLD: gl.constexpr,
     PLANAR_W: gl.constexpr,
     AHEAD: gl.constexpr,
     DEPENDENT: gl.constexpr = False,
 ) -> None:
-    # The block stages STAGED chunks of each input pixel, and a warp's groups lie in CHUNKS of them.
+    dtype: gl.constexpr = x.dtype.element_ty
     WARPS: gl.constexpr = gl.num_warps()
     IH: gl.constexpr = (TH - 1) * SH + R
-    IW: gl.constexpr = (TW - 1) * SW + S
-    # An odd number of chunks from pixel to pixel spreads 8 pixels over all the banks.
-    PITCH: gl.constexpr = (STAGED | 1) * 16
+    # An odd number of chunks from one matrix row to the next spreads 8 rows over all the banks.
+    PITCH: gl.constexpr = (FOLD * STAGED | 1) * 16
     OUT_PITCH: gl.constexpr = (WARPS | 1) * 16
-    # A matrix's 16 rows are 16 columns of the tile, or in a narrow tile 8 columns of both its halves.
-    LOWER: gl.constexpr = TH // 2 if TW <= 8 else 0
-    BESIDE: gl.constexpr = 0 if TW <= 8 else 8
+    # A matrix's second 8 rows are BESIDE its first, or in a narrow tile as many rows LOWER.
+    BESIDE: gl.constexpr = 8 * FOLD if TW > 8 * FOLD else 0
+    LOWER: gl.constexpr = 0 if BESIDE else TH // 2
+    OW: gl.constexpr = 8 * FOLD + BESIDE
+    LINES: gl.constexpr = TH - LOWER
 
     thread = warp.threads()
     lane = thread % 32
     image, wide = gl.program_id(2).to(gl.int64), gl.cdiv(columns.outputs, TW)
     row, column = gl.program_id(1) // wide * TH, gl.program_id(1) % wide * TW
     first_k = gl.program_id(0) * (8 * WARPS)
-    first_c = first_k // KG * CG // 8 * 8
     warp_k = first_k + thread // 32 * 8
-    warp_c = warp_k // KG * CG // 8 * 8
+    first_c, warp_c = first_k // KG * CG // 8 * 8, warp_k // KG * CG // 8 * 8
     tile = warp.shared_base()
-    filters = tile + IH * IW * PITCH
+    filters = tile + (IH * IW // FOLD + 7) // 8 * 8 * PITCH
 
+    # A thread keeps to one column and chunk, so that its addresses are a step apart.
+    ITEMS: gl.constexpr = IW * STAGED
+    TOGETHER: gl.constexpr = max(32 * WARPS // ITEMS, 1)
     copies, origin = (), x + image * xs.n + first_c
-    for step in gl.static_range(0, IH * IW * STAGED, 32 * WARPS):
-        item = gl.minimum(step + thread, IH * IW * STAGED - 1)
-        pixel, chunk = item // STAGED, item % STAGED
-        at_row, at_column = row * SH - rows.before + pixel // IW, column * SW - columns.before + pixel % IW
-        is_read = inside(at_row, rows) & inside(at_column, columns) & (first_c + chunk * 8 < c)
-        copies += (
-            (
-                tile + pixel * PITCH + chunk * 16,
-                origin + (offset(xs, 0, at_row, at_column) + chunk * 8),
-                is_read,
-            ),
-        )
+    for step in gl.static_range(0, ITEMS, 32 * WARPS):
+        item = step + thread
+        line, pixel, chunk = item // ITEMS, item % ITEMS // STAGED, item % STAGED
+        top, left = row * SH - rows.before + line, column * SW - columns.before + pixel
+        has_column = inside(left, columns) & (first_c + chunk * 8 < c)
+        address = tile + (line * IW + pixel) // FOLD * PITCH + (pixel % FOLD * STAGED + chunk) * 16
+        pointer = origin + (offset(xs, 0, top, left) + chunk * 8)
+        for down in gl.static_range(0, IH, TOGETHER):
+            is_read, is_mine = has_column & inside(top + down, rows), line < min(TOGETHER, IH - down)
+            copies += ((address + down * IW // FOLD * PITCH, pointer + down * xs.h, is_read, is_mine),)
     for step in gl.static_range(0, WARPS * R * S * CG, 32 * WARPS):
-        item = gl.minimum(step + thread, WARPS * R * S * CG - 1)
+        item = step + thread
         at = first_k * (R * S * CG) + item * 8
-        copies += ((filters + item * 16, w + at, at < sizes.k * (R * S * CG)),)
+        copies += ((filters + item * 16, w + at, at < sizes.k * (R * S * CG), item < WARPS * R * S * CG),)
     if AHEAD:
         for i in gl.static_range(len(copies)):
-            prefetch(copies[i][1], copies[i][2])
+            prefetch(copies[i][1], copies[i][2] & copies[i][3])
     wait_for_inputs(DEPENDENT)
     for i in gl.static_range(len(copies)):
         warp.copy_async(*copies[i])
-    zero = (thread * 0).to(gl.float32)
-    low, high = zero, zero
-    if bias is not None:
-        low = gl.load(bias + warp_k + lane % 4 * 2, warp_k < sizes.k, other=0.0).to(gl.float32)
-        high = gl.load(bias + warp_k + lane % 4 * 2 + 1, warp_k < sizes.k, other=0.0).to(gl.float32)
+    starts = _biases(bias, warp_k + lane % (4 // FOLD) * 2, sizes, FOLD)
     warp.finish_copies()
 
-    member = warp_c + lane % 4 * 2 - (warp_k + lane // 4) // KG * CG
-    weights = _block_diagonal(filters + thread // 4 * (R * S * CG * 2), member, R * S, CG, CHUNKS, PLANAR_W)
+    window = tile + (warp_c - first_c) * 2
+    if FOLD == 2:
+        halo_sums.fold(window, IH * IW // 2, PITCH, STAGED * 16)
     second = lane // 8 % 2
-    pixel = second * LOWER * SH * IW + gl.minimum(lane % 8 + second * BESIDE, TW - 1) * SW
-    window = tile + pixel * PITCH + (warp_c - first_c) * 2
-    sums = _sweep(
-        window, weights, (low, high, low, high), R, S, SH, TH - LOWER, CHUNKS, PITCH, IW, x.dtype.element_ty
-    )
+    across = gl.minimum(lane % 8 + second * (BESIDE // FOLD), TW // FOLD - 1)
+    window += (second * (LOWER * SH * IW // FOLD) + across * SW) * PITCH
+    spoilt, pairs = (lane * 0).to(gl.float32), ()
+    for plane in gl.static_range(FOLD):
+        if FOLD == 2:
+            weights = halo_sums.banded(filters, plane, R, S, SW)
+        else:
+            member = warp_c + lane % 4 * 2 - (warp_k + lane // 4) // KG * CG
+            weights = halo_sums.block_diagonal(filters, member, R * S, CG, CHUNKS, PLANAR_W)
+        sums = halo_sums.sweep(
+            window + plane * STAGED * 16,
+            weights,
+            starts[plane],
+            R,
+            SH,
+            LINES,
+            IW // FOLD * PITCH,
+            PITCH,
+            CHUNKS,
+            dtype,
+        )
+        for i in gl.static_range(2 * LINES):
+            low, high = sums[i // 2][i % 2 * 2], sums[i // 2][i % 2 * 2 + 1]
+            # An input that is not finite spoils every sum in its row of a product, so one of them tells.
+            spoilt += low * 0.0
+            pairs += (warp.rounded_pair(low, high, dtype),)
 
-    # An input that is not finite spoils all 8 sums of its pixel, so one of each pixel tells.
-    spoilt, pairs = zero, ()
-    for i in gl.static_range(TH - LOWER):
-        spoilt = gl.fma(sums[i][0], zero, gl.fma(sums[i][2], zero, spoilt))
-        pairs += (
-            warp.rounded_pair(sums[i][0], sums[i][1], x.dtype.element_ty),
-            warp.rounded_pair(sums[i][2], sums[i][3], x.dtype.element_ty),
-        )
     if gl.max((spoilt != spoilt).to(gl.int32), 0) == 0:
-        warp.synchronise()
         # The outputs pass through the tile's memory, to leave in whole sectors.
-        OW: gl.constexpr = 8 + BESIDE
-        mine = tile + lane // 4 * OUT_PITCH + thread // 32 * 16 + lane % 4 * 4
-        for i in gl.static_range(2 * (TH - LOWER)):
-            warp.write_pair(mine + (i // 2 * OW + i % 2 * (LOWER * OW + BESIDE)) * OUT_PITCH, pairs[i])
         warp.synchronise()
-        chunk, pixel = thread % WARPS, thread // WARPS
-        is_mine = (
-            (pixel % OW < TW) & (column + pixel % OW < columns.outputs) & (first_k + chunk * 8 < sizes.k)
+        mine = tile + lane // (4 // FOLD) * OUT_PITCH + thread // 32 * 16 + lane % (4 // FOLD) * 4
+        for i in gl.static_range(len(pairs)):
+            place = i // 2 % LINES * OW + i % 2 * (LOWER * OW + BESIDE)
+            warp.write_pair(mine + place * OUT_PITCH + i // 2 // LINES * 8, pairs[i])
+        warp.synchronise()
+        _write_out(
+            tile,
+            out + image * ys.n + first_k,
+            ys,
+            rows,
+            columns,
+            row,
+            column,
+            sizes.k - first_k,
+            TH,
+            TW,
+            OW,
+            OUT_PITCH,
         )
-        target = (
-            out + image * ys.n + (offset(ys, 0, row + pixel // OW, column + pixel % OW) + first_k + chunk * 8)
-        )
-        for down in gl.static_range(0, TH, 32 // OW):
-            is_written = is_mine & (down + pixel // OW < gl.minimum(TH, rows.outputs - row))
-            warp.copy_out(
-                target + down * ys.h, tile + (down * OW + pixel) * OUT_PITCH + chunk * 16, is_written
-            )
     else:
         call = (x, w, bias, out, xs, ws, ys, rows, columns, sizes)
         for start in range(0, TH * TW, 4):
             spot, channel = start + lane // 8, warp_k + lane % 8
-            down, across = row + spot // TW, column + spot % TW
-            is_output = (
-                (spot < TH * TW) & (down < rows.outputs) & (across < columns.outputs) & (channel < sizes.k)
-            )
-            store_one_by_one(call, image, down, across, channel, is_output)
+            at_row, at_column = row + spot // TW, column + spot % TW
+            is_output = (spot < TH * TW) & (at_row < rows.outputs) & (at_column < columns.outputs)
+            store_one_by_one(call, image, at_row, at_column, channel, is_output & (channel < sizes.k))
 
 
 @gluon.jit
-def _block_diagonal(
-    filter_: gl.tensor,
-    member: gl.tensor,
-    TAPS: gl.constexpr,
-    CG: gl.constexpr,
-    CHUNKS: gl.constexpr,
-    PLANAR_W: gl.constexpr,
-) -> gl.tuple:
-    """A right operand for each tap and chunk. `member` is the place in the filter's group of the lane's first
-    input channel; outside the group the weight is zero.
-    """
-    TAP_STEP: gl.constexpr = 2 if PLANAR_W else 2 * CG
-    MEMBER_STEP: gl.constexpr = 2 * TAPS if PLANAR_W else 2
-    weights = ()
-    for i in gl.static_range(TAPS * CHUNKS):
-        low, at = member + i % CHUNKS * 8, filter_ + i // CHUNKS * TAP_STEP
-        has_low, has_high = (low >= 0) & (low < CG), (low >= -1) & (low < CG - 1)
-        if CG == 1:
-            pair = warp.read_half(at) * (has_low.to(gl.int32) + (has_high.to(gl.int32) << 16))
-        elif CG % 2 == 0 and not PLANAR_W:
-            pair = warp.read_pair(at + gl.where(has_low, low, 0) * 2) * has_low.to(gl.int32)
-        else:
-            pair = warp.read_half(at + gl.where(has_low, low, 0) * MEMBER_STEP) * has_low.to(gl.int32)
-            pair += warp.read_half(at + gl.where(has_high, low + 1, 0) * MEMBER_STEP) * (
-                has_high.to(gl.int32) << 16
-            )
-        weights += (pair,)
-    return weights
+def _biases(bias: gl.tensor, channel: gl.tensor, sizes: gl.tuple, FOLD: gl.constexpr) -> gl.tuple:
+    """What each plane's sums start from."""
+    starts = ()
+    for plane in gl.static_range(FOLD):
+        low, high = (channel * 0).to(gl.float32), (channel * 0).to(gl.float32)
+        if bias is not None:
+            low = gl.load(bias + channel + 4 * plane, channel < sizes.k, other=0.0).to(gl.float32)
+            high = gl.load(bias + channel + 4 * plane + 1, channel < sizes.k, other=0.0).to(gl.float32)
+        starts += ((low, high, low, high),)
+    return starts
 
 
 @gluon.jit
-def _sweep(
-    window: gl.tensor,
-    weights: gl.tuple,
-    start: gl.tuple,
-    R: gl.constexpr,
-    S: gl.constexpr,
-    SH: gl.constexpr,
-    LINES: gl.constexpr,
-    CHUNKS: gl.constexpr,
+def _write_out(
+    tile: gl.tensor,
+    origin: gl.tensor,
+    ys: gl.tuple,
+    rows: gl.tuple,
+    columns: gl.tuple,
+    row: gl.tensor,
+    column: gl.tensor,
+    channels: gl.tensor,
+    TH: gl.constexpr,
+    TW: gl.constexpr,
+    OW: gl.constexpr,
     PITCH: gl.constexpr,
-    IW: gl.constexpr,
-    dtype: gl.constexpr,
-) -> gl.tuple:
-    """The sums of LINES output rows."""
-    DEPTH: gl.constexpr = S * CHUNKS
-    addresses = ()
-    for first in gl.static_range(0, DEPTH, 2):
-        chunk = gl.minimum(first + warp.threads() % 32 // 16, DEPTH - 1)
-        addresses += (window + chunk // CHUNKS * PITCH + chunk % CHUNKS * 16,)
-    sums = (start,) * LINES
-    for down in gl.static_range((LINES - 1) * SH + R):
-        line = ()
-        for first in gl.static_range(0, DEPTH, 2):
-            line += (
-                warp.read_matrix(addresses[first // 2] + down * IW * PITCH, 16 if first + 1 < DEPTH else 8),
-            )
-        updated = ()
-        for i in gl.static_range(LINES):
-            if down >= i * SH and down < i * SH + R:
-                updated += (
-                    _add_line(
-                        line, weights[(down - i * SH) * DEPTH : (down - i * SH + 1) * DEPTH], sums[i], dtype
-                    ),
-                )
-            else:
-                updated += (sums[i],)
-        sums = updated
-    return sums
+) -> None:
+    chunk, pixel = warp.threads() % gl.num_warps(), warp.threads() // gl.num_warps()
+    is_mine = (pixel % OW < gl.minimum(TW, columns.outputs - column)) & (chunk * 8 < channels)
+    target = origin + (offset(ys, 0, row + pixel // OW, column + pixel % OW) + chunk * 8)
+    for down in gl.static_range(0, TH, 32 // OW):
+        is_written = is_mine & (down + pixel // OW < gl.minimum(TH, rows.outputs - row))
+        warp.copy_out(target + down * ys.h, tile + (down * OW + pixel) * PITCH + chunk * 16, is_written)
 
 
-@gluon.jit
-def _add_line(line: gl.tuple, weights: gl.tuple, sums: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
-    for i in gl.static_range(len(line)):
-        sums = warp.multiply(line[i], weights[2 * i : 2 * i + 2], sums, dtype)
-    return sums
+class _Footprint(NamedTuple):
+    width: int  # of the staged tile
+    staged: int  # the most chunks of a pixel that a block needs
+    chunks: int  # and that a warp does
+    weights: int  # registers
+    shared: int
 
 
-def _chunks(cg: int, kg: int, warps: int) -> tuple[int, int]:
-    """The most input chunks that a block, and that a warp, needs. The pattern repeats after 8 * kg blocks."""
+def _footprint(
+    r: int, rw: int, s: int, sw: int, cg: int, kg: int, th: int, tw: int, warps: int, fold: int
+) -> _Footprint:
+    # Where groups start within chunks repeats after this many warps.
     firsts = [8 * index // kg * cg // 8 for index in range(8 * kg * warps)]
-    of_warp = max(cdiv(((8 * index + 7) // kg + 1) * cg, 8) - first for index, first in enumerate(firsts))
-    spread = max(
-        last - first for first, last in zip(firsts[::warps], firsts[warps - 1 :: warps], strict=True)
+    chunks = max(cdiv(((8 * index + 7) // kg + 1) * cg, 8) - first for index, first in enumerate(firsts))
+    staged = chunks + max(b - a for a, b in zip(firsts[::warps], firsts[warps - 1 :: warps], strict=True))
+    window = rw if fold == 1 else cdiv(rw + sw, 2) * 2
+    width = (tw - fold) * sw + window
+    inputs = cdiv(((th - 1) * s + r) * width, 8 * fold) * 8 * (fold * staged | 1) + warps * r * rw * cg
+    outputs = cdiv(th * fold * (16 if tw > 8 * fold else 8), 32) * 32 * (warps | 1)
+    return _Footprint(
+        width,
+        staged,
+        chunks,
+        r * window // fold * chunks,
+        warp.COMPILER_BYTES.value + 16 * max(inputs, outputs),
     )
-    return spread + of_warp, of_warp
-
-
-def _shared_bytes(r: int, rw: int, s: int, sw: int, cg: int, kg: int, th: int, tw: int, warps: int) -> int:
-    inputs = ((th - 1) * s + r) * ((tw - 1) * sw + rw) * (_chunks(cg, kg, warps)[0] | 1) + warps * r * rw * cg
-    outputs = cdiv(th * (8 if tw <= 8 else 16), 32) * 32 * (warps | 1)
-    return warp.COMPILER_BYTES.value + 16 * max(inputs, outputs)
 
 
 def kernel(
@@ -254,14 +237,20 @@ def kernel(
     th: int,
     tw: int,
     warps: int,
+    fold: int = 1,
     planar_w: int = 0,
     bias: int = 0,
     ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
     """A tile is `th` by `tw` outputs. `planar_w` takes weights that are not channels-last."""
-    if tw > 16 or (tw <= 8 and th % 2):
-        raise ValueError("a tile is at most 16 wide, and one of at most 8 has two equal halves")
+    if (
+        tw > 16 * fold
+        or tw % fold
+        or (tw <= 8 * fold and th % 2)
+        or fold not in (1, 2 if cg == kg == 1 else 1)
+    ):
+        raise ValueError("the tile does not fit the matrices")
     requires = [
         *describe.operands(dtype, bias),
         *describe.geometry(r, rw, s, sw),
@@ -272,43 +261,79 @@ def kernel(
     steps = (rw, 1, r * rw) if planar_w else (rw * cg, cg, 1)
     requires += ["w.align % 16 == 0", "w.span < 1 << 31", f"w.stride0 == {r * rw * cg}"]
     requires += [f"w.size{axis} < 2 or w.stride{axis} == {step}" for axis, step in enumerate(steps, 1)]
-    staged, chunks = _chunks(cg, kg, warps)
-    constants = {"R": r, "S": rw, "SH": s, "SW": sw, "CG": cg, "KG": kg, "TH": th, "TW": tw}
-    constants |= {"STAGED": staged, "CHUNKS": chunks, "PLANAR_W": planar_w, "AHEAD": ahead}
+    needs = _footprint(r, rw, s, sw, cg, kg, th, tw, warps, fold)
+    constants = {
+        "R": r,
+        "S": rw,
+        "SH": s,
+        "SW": sw,
+        "CG": cg,
+        "KG": kg,
+        "TH": th,
+        "TW": tw,
+        "IW": needs.width,
+    }
+    constants |= {
+        "STAGED": needs.staged,
+        "CHUNKS": needs.chunks,
+        "FOLD": fold,
+        "PLANAR_W": planar_w,
+        "AHEAD": ahead,
+    }
     grid = [f"cdiv(k, {8 * warps})", f"cdiv(rows.outputs, {th}) * cdiv(columns.outputs, {tw})", "n"]
-    shared = _shared_bytes(r, rw, s, sw, cg, kg, th, tw, warps)
     args = describe.arguments(dtype, bias) + ints("c")
-    only = launch(halo_mma, grid, args, constants, warps=warps, shared=shared, dependent=bool(dependent))
+    only = launch(
+        halo_mma, grid, args, constants, warps=warps, shared=needs.shared, dependent=bool(dependent)
+    )
     return Manifest(requires=tuple(requires), launches=(only,))
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
-    rows, columns, cg, kg = problem.rows, problem.columns, problem.cg, problem.kg
-    is_vectorised = describe.input_lanes(problem, problem.c) == describe.output_lanes(problem, problem.k) == 8
-    if problem.dtype not in describe.HALVES or not is_vectorised or rows.dilation * columns.dilation > 1:
+    rows, columns = problem.rows, problem.columns
+    lanes = describe.input_lanes(problem, problem.c), describe.output_lanes(problem, problem.k)
+    if problem.dtype not in describe.HALVES or lanes != (8, 8) or rows.dilation * columns.dilation > 1:
         return
-    if kg > 256 or rows.taps * columns.taps * _chunks(cg, kg, 1)[1] > MOST_WEIGHT_REGISTERS:
+    if problem.kg > MOST_GROUP_FILTERS:
         return
     dependent = int(has_dependent_launch(target))
-    shape = describe.filter_class(problem) | {"cg": cg, "kg": kg}
+    shape = describe.filter_class(problem) | {"cg": problem.cg, "kg": problem.kg}
     common = (
         describe.operand_class(problem) | shape | {"planar_w": int(problem.mixed), "dependent": dependent}
     )
-    for th, tw, warps, ahead in (
-        (14, 16, 4, 1),
-        (14, 16, 4, 0),
-        (7, 16, 4, 1),
-        (14, 16, 8, 1),
-        (7, 16, 8, 1),
-        (28, 8, 4, 1),
-        (14, 8, 4, 1),
-        (4, 16, 4, 1),
-    ):
-        tile = {
-            "th": describe.balanced(rows.outputs, th),
-            "tw": describe.balanced(columns.outputs, tw),
-            "warps": warps,
-        }
-        tile["th"] += tile["th"] % 2 * (tile["tw"] <= 8)
-        if _shared_bytes(**shape, **tile) <= target.shared_bytes // 3:
+    for th, tw, warps, fold, ahead in _tiles(problem):
+        th, tw = describe.balanced(rows.outputs, th), describe.balanced(columns.outputs, tw)
+        tw += tw % fold
+        tile = {"th": th + th % 2 * (tw <= 8 * fold), "tw": tw, "warps": warps, "fold": fold}
+        needs = _footprint(**shape, **tile)
+        if needs.weights <= MOST_WEIGHT_REGISTERS and needs.shared <= target.shared_bytes // 3:
             yield common | tile | {"ahead": ahead * dependent}
+
+
+def _tiles(problem: Conv) -> list[tuple[int, int, int, int, int]]:
+    plain = [
+        (14, 16, 4, 1, 1),
+        (14, 16, 4, 1, 0),
+        (7, 16, 4, 1, 1),
+        (7, 16, 4, 1, 0),
+        (14, 16, 8, 1, 1),
+        (7, 16, 8, 1, 1),
+        (14, 16, 2, 1, 1),
+        (28, 8, 4, 1, 1),
+        (4, 16, 4, 1, 1),
+        (4, 16, 8, 1, 1),
+        (4, 16, 16, 1, 1),
+    ]
+    if problem.c == problem.k == problem.g and problem.columns.taps > 3:
+        return [
+            (14, 16, 4, 2, 1),
+            (14, 16, 4, 2, 0),
+            (14, 16, 2, 2, 1),
+            (14, 16, 8, 2, 1),
+            (7, 32, 4, 2, 1),
+            (14, 32, 4, 2, 1),
+            (28, 16, 4, 2, 1),
+            (14, 16, 4, 1, 1),
+            (7, 16, 4, 1, 1),
+            (28, 8, 4, 1, 1),
+        ]
+    return plain

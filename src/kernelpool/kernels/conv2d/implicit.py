@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import triton
 import triton.language as tl
 
-from kernelpool.kernels.common.dependent import wait_for_inputs
+from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
 from kernelpool.kernels.common.describe import Parameters, cdiv, has_dependent_launch, launch, next_pow2
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.pixels import inside, locate, offset, source, store_sums
@@ -50,6 +50,9 @@ def implicit_gemm(
         top, left = source(row, 0, rows), source(column, 0, columns)
         corner, written = offset(xs, image, top, left), offset(ys, image, row, column)
     corner += group * sizes.cg * xs.c
+    if POINTWISE and DEPENDENT:
+        lines = tl.arange(0, 4) * 64
+        prefetch(x + corner[:, None] + lines[None, :] * xs.c, is_pixel[:, None] & (lines < sizes.cg)[None, :])
     wait_for_inputs(DEPENDENT)
 
     sums = tl.zeros((BM, BN), tl.float32)

@@ -19,6 +19,7 @@ def source(output: tl.tensor, tap: tl.tensor, axis: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def inside(position: tl.tensor, axis: tl.tuple) -> tl.tensor:
+    tl.assume(axis.size > 0)  # so that one unsigned comparison does
     return (position >= 0) & (position < axis.size)
 
 

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, next_pow2
+from kernelpool.kernels.common.describe import Parameters, ints, launch, next_pow2
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.pixels import inside, offset, source
 from kernelpool.manifest import Manifest
@@ -38,29 +38,44 @@ def sliding_wgmma(
     band: gl.tensor,
     R: gl.constexpr,
     SH: gl.constexpr,
-    WINDOW: gl.constexpr,
+    S: gl.constexpr,
+    C: gl.constexpr,
     BK: gl.constexpr,
     BN: gl.constexpr,
+    PAIRED: gl.constexpr,
     VECTOR: gl.constexpr,
     DEPENDENT: gl.constexpr = False,
 ) -> None:
     dtype: gl.constexpr = x.dtype.element_ty
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BN, 16])
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    # Windows are held as two values in each int32, since a loop would carry 16-bit values a register each.
+    PAIRS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 1)
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [256 // BN, BN // 8], [4, 1], [1, 0]) if VECTOR else SUMS
     first_k, first_row = gl.program_id(2) * BN, gl.program_id(1) * band
+    # To be read in aligned pairs, a window may start one value early.
+    early = columns.before * C % 2 if PAIRED else 0
 
-    image, column = _columns(columns, LEFT)
-    tap, member, is_term = _terms(columns, sizes, WINDOW, BK, LEFT)
-    at_column = source(column, tap, columns)
-    window = image * xs.n + at_column * xs.w + member * xs.c
-    is_read = is_term & (image < sizes.n) & inside(at_column, columns)
+    image, column = _columns(columns, PAIRS)
+    halves = ()
+    for half in gl.static_range(2):
+        place = 2 * gl.arange(0, BK // 2, gl.SliceLayout(0, PAIRS))[None, :] + half
+        # The bound on the place is a constant, which spares the loads beyond it.
+        term = place - early
+        is_read = (place < S * C + PAIRED) & (term >= 0) & (term < S * C) & (image < sizes.n)
+        if PAIRED:
+            at = source(column, 0, columns) * C + term
+            is_read &= (at >= 0) & (at < columns.size * C)
+        else:
+            at_column = source(column, term // C, columns)
+            at = at_column * xs.w + term % C * xs.c
+            is_read &= inside(at_column, columns)
+        halves += ((image * xs.n + at, is_read),)
     wait_for_inputs(DEPENDENT)
 
     top, lines = source(first_row, 0, rows), ()
     for down in gl.static_range(R):
-        lines += (gl.load(x + (top + down) * xs.h + window, is_read & inside(top + down, rows), other=0.0),)
-    filters = _stage_filters(w, ws, columns, sizes, first_k, R, WINDOW, BK, BN)
+        lines += (_read_line(x + (top + down) * xs.h, halves, inside(top + down, rows), PAIRED),)
+    filters = _stage_filters(w, ws, sizes, first_k, early, R, S, C, BK, BN)
     start = gl.zeros([COLUMNS, BN], gl.float32, SUMS)
     if bias is not None:
         biased = first_k + gl.arange(0, BN, gl.SliceLayout(0, SUMS))
@@ -73,16 +88,17 @@ def sliding_wgmma(
     )
 
     for row in range(first_row, gl.minimum(first_row + band, rows.outputs)):
-        sums = start
-        for down in gl.static_range(R):
-            sums = hopper.warpgroup_mma(lines[down], filters.index(down).permute((1, 0)), sums, is_async=True)
         top += SH
         following = lines[min(SH, R) :]
         for down in gl.static_range(R - min(SH, R), R):
-            following += (
-                gl.load(x + (top + down) * xs.h + window, is_read & inside(top + down, rows), other=0.0),
-            )
-        sums = hopper.warpgroup_mma_wait(0, (sums,) + lines)[0]
+            following += (_read_line(x + (top + down) * xs.h, halves, inside(top + down, rows), PAIRED),)
+        sums = start
+        for down in gl.static_range(R):
+            low, high = lines[down].to(gl.int16), (lines[down] >> 16).to(gl.int16)
+            left = gl.join(low, high).reshape(COLUMNS, BK).to(dtype, bitcast=True)
+            left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
+            sums = hopper.warpgroup_mma(left, filters.index(down).permute((1, 0)), sums, is_async=True)
+        sums = hopper.warpgroup_mma_wait(0, (sums,))
         gl.store(out + row * ys.h + written, gl.convert_layout(sums.to(dtype), STORED), is_written)
         lines = following
 
@@ -94,33 +110,41 @@ def _columns(columns: gl.tuple, LAYOUT: gl.constexpr) -> tuple[gl.tensor, gl.ten
 
 
 @gluon.jit
-def _terms(
-    columns: gl.tuple, sizes: gl.tuple, WINDOW: gl.constexpr, BK: gl.constexpr, LAYOUT: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The tap and the channel at each place in a window. The constant bound spares the loads past it."""
-    term = gl.arange(0, BK, gl.SliceLayout(0, LAYOUT))[None, :]
-    return term // sizes.cg, term % sizes.cg, (term < WINDOW) & (term < columns.taps * sizes.cg)
+def _read_line(line: gl.tensor, halves: gl.tuple, is_line: gl.tensor, PAIRED: gl.constexpr) -> gl.tensor:
+    at_low, has_low = halves[0]
+    at_high, has_high = halves[1]
+    if PAIRED:
+        kept = gl.where(has_low, 0xFFFF, 0) | gl.where(has_high, -0x10000, 0)
+        pointer = (line + at_low).to(gl.pointer_type(gl.int32))
+        pair = gl.load(pointer, (kept != 0) & is_line, other=0) & kept
+    else:
+        low = gl.load(line + at_low, has_low & is_line, other=0.0).to(gl.uint16, bitcast=True)
+        high = gl.load(line + at_high, has_high & is_line, other=0.0).to(gl.uint16, bitcast=True)
+        pair = low.to(gl.int32) | high.to(gl.int32) << 16
+    return pair
 
 
 @gluon.jit
 def _stage_filters(
     w: gl.tensor,
     ws: gl.tuple,
-    columns: gl.tuple,
     sizes: gl.tuple,
     first_k: gl.tensor,
+    early: gl.tensor,
     R: gl.constexpr,
-    WINDOW: gl.constexpr,
+    S: gl.constexpr,
+    C: gl.constexpr,
     BK: gl.constexpr,
     BN: gl.constexpr,
 ) -> gl.shared_memory_descriptor:
     LOADED: gl.constexpr = gl.BlockedLayout([1, 2], [64 // BK, BK // 2], [4, 1], [1, 0])
     filters = gl.allocate_shared_memory(w.dtype.element_ty, [R, BN, BK], gl.NVMMASharedLayout(2 * BK, 16, 2))
-    tap, member, is_term = _terms(columns, sizes, WINDOW, BK, LOADED)
-    channel = first_k + gl.arange(0, BN, gl.SliceLayout(1, LOADED))[:, None]
-    at, loaded = offset(ws, channel, 0, tap) + member * ws.c, ()
+    # Clamped, not masked: a spare weight meets a zero, and a spare filter's sums are dropped.
+    term = gl.minimum(gl.maximum(gl.arange(0, BK, gl.SliceLayout(0, LOADED))[None, :] - early, 0), S * C - 1)
+    channel = gl.minimum(first_k + gl.arange(0, BN, gl.SliceLayout(1, LOADED))[:, None], sizes.k - 1)
+    pointer, loaded = w + (offset(ws, channel, 0, term // C) + term % C * ws.c), ()
     for down in gl.static_range(R):
-        loaded += (gl.load(w + down * ws.h + at, is_term & (channel < sizes.k), other=0.0),)
+        loaded += (gl.load(pointer + down * ws.h),)
     for down in gl.static_range(R):
         filters.index(down).store(loaded[down])
     hopper.fence_async_shared()
@@ -128,15 +152,44 @@ def _stage_filters(
 
 
 def kernel(
-    dtype: str, r: int, s: int, window: int, bn: int, blocks: int, vector: int = 1, bias: int = 0
+    dtype: str,
+    r: int,
+    rw: int,
+    s: int,
+    c: int,
+    bn: int,
+    blocks: int,
+    paired: int = 1,
+    vector: int = 1,
+    bias: int = 0,
 ) -> Manifest:
-    """`window` bounds the filter's width times the channels. Rows are shared out so each SM has `blocks`."""
-    requires = [*describe.operands(dtype, bias), "g == 1", f"columns.taps * c <= {window}", *describe.NARROW]
+    """Rows are shared out so each SM has `blocks`."""
+    requires = [
+        *describe.operands(dtype, bias),
+        "g == 1",
+        f"c == {c} and columns.taps == {rw}",
+        *describe.NARROW,
+    ]
     requires += [f"rows.taps == {r} and rows.stride == {s} and rows.dilation == 1"]
+    if paired:
+        requires += ["x.stride3 == 1 and x.stride2 == c and columns.dilation == 1", "x.align % 4 == 0"]
+        requires += [
+            f"{size} % 2 == 0"
+            for size in ("x.stride0", "x.stride1", "columns.size * c", "columns.stride * c")
+        ]
     requires += ["k % 8 == 0", *describe.vectors("out", 8)] if vector else []
     strips, slabs = f"cdiv(n * columns.outputs, {COLUMNS.value})", f"cdiv(k, {bn})"
     band = f"cdiv(rows.outputs, max(1, {blocks} * cus // ({strips} * {slabs})))"
-    constants = {"R": r, "SH": s, "WINDOW": window, "BK": _depth(window), "BN": bn, "VECTOR": vector}
+    constants = {
+        "R": r,
+        "SH": s,
+        "S": rw,
+        "C": c,
+        "BK": _depth(rw, c),
+        "BN": bn,
+        "PAIRED": paired,
+        "VECTOR": vector,
+    }
     args, grid = (
         describe.arguments(dtype, bias) + ints(band=band),
         [strips, f"cdiv(rows.outputs, {band})", slabs],
@@ -148,24 +201,24 @@ def kernel(
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
-    window = cdiv(problem.columns.taps * problem.c, 8) * 8
-    held = _depth(window) * (problem.r + min(problem.r, problem.s))
-    if (
-        problem.dtype in describe.HALVES
-        and problem.g == problem.d == 1
-        and window <= 64
-        and held <= MOST_HELD
-    ):
+    c, columns = problem.c, problem.columns
+    is_packed = (problem.layout == "nhwc" or c == 1) and not problem.sliced and columns.dilation == 1
+    paired = int(is_packed and columns.size * c % 2 == columns.stride * c % 2 == 0)
+    depth = _depth(columns.taps, c)
+    held = depth * (problem.r + min(problem.r, problem.s))
+    if problem.dtype in describe.HALVES and problem.g == problem.d == 1 and depth <= 64 and held <= MOST_HELD:
         for blocks in (3, 2, 4):
             yield describe.operand_class(problem) | {
                 "r": problem.r,
+                "rw": columns.taps,
                 "s": problem.s,
-                "window": window,
+                "c": c,
                 "bn": min(max(next_pow2(problem.k), 16), 64),
                 "blocks": blocks,
+                "paired": paired,
                 "vector": int(describe.output_lanes(problem, problem.k) == 8),
             }
 
 
-def _depth(window: int) -> int:
-    return max(next_pow2(window), 16)
+def _depth(rw: int, c: int) -> int:
+    return max(next_pow2(rw * c + c % 2), 16)

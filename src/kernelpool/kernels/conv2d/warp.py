@@ -12,7 +12,7 @@ COMPILER_BYTES = gl.constexpr(128)
 
 
 @gluon.constexpr_function
-def _typed(text: str, dtype: gl.dtype) -> str:
+def typed(text: str, dtype: gl.dtype) -> str:
     return text.replace("HALF", "bf16" if dtype.is_bf16() else "f16")
 
 
@@ -23,15 +23,23 @@ def threads() -> gl.tensor:
 
 @gluon.jit
 def shared_base() -> gl.tensor:
+    """The compiler declares this symbol only in a kernel where it uses some shared memory itself."""
     return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + COMPILER_BYTES
 
 
 @gluon.jit
-def copy_async(address: gl.tensor, pointer: gl.tensor, is_read: gl.tensor) -> None:
-    """Start to fill 16 shared bytes from global memory, or with zeros."""
-    operands = [address, pointer, is_read.to(gl.int32) * 16]
+def copy_async(
+    address: gl.tensor, pointer: gl.tensor, is_read: gl.tensor, is_filled: gl.tensor = True
+) -> None:
+    """Start to fill 16 shared bytes: from global memory where `is_read`, and otherwise with zeros."""
     gl.inline_asm_elementwise(
-        "cp.async.cg.shared.global [$1], [$2], 16, $3;", "=r,r,l,r", operands, gl.int32, False, 1
+        "{ .reg .pred skip, p; setp.eq.b32 skip, $3, 0; setp.ne.b32 p, $4, 0; "
+        "@p cp.async.cg.shared.global [$1], [$2], 16, skip; }",
+        "=r,r,l,r,r",
+        [address, pointer, is_read.to(gl.int32), gl.where(is_filled, 1, 0)],
+        gl.int32,
+        False,
+        1,
     )
 
 
@@ -61,6 +69,12 @@ def synchronise() -> None:
 
 
 @gluon.jit
+def converge() -> None:
+    """Synchronise the warp alone."""
+    gl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
 def read_half(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
 
@@ -71,13 +85,25 @@ def read_pair(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def read_pairs(address: gl.tensor) -> gl.tuple:
+    text: gl.constexpr = "ld.shared.v2.b32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(text, "=r,=r,r", [address], (gl.int32, gl.int32), False, 1)
+
+
+@gluon.jit
 def write_pair(address: gl.tensor, pair: gl.tensor) -> None:
     gl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [address, pair], gl.int32, False, 1)
 
 
 @gluon.jit
+def write_pairs(address: gl.tensor, pairs: gl.tuple) -> None:
+    text: gl.constexpr = "st.shared.v2.b32 [$1], {$2, $3};"
+    gl.inline_asm_elementwise(text, "=r,r,r,r", [address, pairs[0], pairs[1]], gl.int32, False, 1)
+
+
+@gluon.jit
 def rounded_pair(low: gl.tensor, high: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    text: gl.constexpr = _typed("cvt.rn.HALFx2.f32 $0, $2, $1;", dtype)
+    text: gl.constexpr = typed("cvt.rn.HALFx2.f32 $0, $2, $1;", dtype)
     return gl.inline_asm_elementwise(text, "=r,f,f", [low, high], gl.int32, True, 1)
 
 
@@ -109,7 +135,23 @@ def multiply(left: gl.tuple, right: gl.tuple, sums: gl.tuple, dtype: gl.constexp
     else:
         shape: gl.constexpr = "k8.row.col.f32.HALF.HALF.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}"
         constraints: gl.constexpr = "=f,=f,=f,=f,r,r,r,0,1,2,3"
-    text: gl.constexpr = _typed("mma.sync.aligned.m16n8" + shape + ", {$0, $1, $2, $3};", dtype)
+    text: gl.constexpr = typed("mma.sync.aligned.m16n8" + shape + ", {$0, $1, $2, $3};", dtype)
     return gl.inline_asm_elementwise(
         text, constraints, left + right + sums, (gl.float32, gl.float32, gl.float32, gl.float32), False, 1
+    )
+
+
+@gluon.jit
+def write_transposed(address: gl.tensor, pairs: gl.tuple) -> None:
+    """Write four [8, 8] blocks of rounded sums. Lane i gives the address of column i % 8 of block i // 8."""
+    text: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {$2, $3, $4, $5};"
+    gl.inline_asm_elementwise(
+        text, "=r,r,r,r,r,r", [address, pairs[0], pairs[1], pairs[2], pairs[3]], gl.int32, False, 1
+    )
+
+
+@gluon.jit
+def from_lane(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [value, lane], gl.int32, False, 1
     )

@@ -140,6 +140,14 @@ class Conv(Problem):
         return self.cg * self.r * self.columns.taps
 
     @property
+    def derived(self) -> dict[str, int]:
+        """The facts that kernels have beside the fields."""
+        facts = {"cg": self.cg, "kg": self.kg, "pixels": self.pixels}
+        for name, axis in (("rows", self.rows), ("columns", self.columns)):
+            facts |= {f"{name}.{fact}": getattr(axis, fact) for fact in (*Axis._fields, "outputs")}
+        return facts
+
+    @property
     def flops(self) -> int:
         return 2 * self.pixels * self.k * self.terms
 

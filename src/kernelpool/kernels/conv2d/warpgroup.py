@@ -1,0 +1,108 @@
+"""Hopper's barriers and warpgroup products, over the shared addresses of `warp.py`."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from kernelpool.kernels.conv2d import warp
+
+
+@gluon.jit
+def index() -> gl.tensor:
+    """This thread's warpgroup, as a scalar, so that warpgroups can take different branches.
+
+    Inside such a branch there must be nothing for which the compiler synchronises the whole block.
+    """
+    return warp.from_lane(
+        gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1) // 128, 0
+    )
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    """As `warp.shared_base`, on a multiple of 1024, for a kernel in which the compiler has no use for any."""
+    mbarrier.init(gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()), 1)
+    return (warp.shared_base() + 1023) & -1024
+
+
+@gluon.jit
+def create_barrier(barrier: gl.tensor) -> None:
+    """A barrier whose phase ends when the 128 threads of one warpgroup have arrived."""
+    gl.inline_asm_elementwise("mbarrier.init.shared.b64 [$1], 128;", "=r,r", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def arrive(barrier: gl.tensor) -> None:
+    gl.inline_asm_elementwise("mbarrier.arrive.shared.b64 _, [$1];", "=r,r", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def arrive_after_copies(barrier: gl.tensor) -> None:
+    text: gl.constexpr = "cp.async.mbarrier.arrive.noinc.shared.b64 [$1];"
+    gl.inline_asm_elementwise(text, "=r,r", [barrier], gl.int32, False, 1)
+
+
+@gluon.jit
+def wait(barrier: gl.tensor, phase: gl.tensor) -> None:
+    """Wait for the end of a phase. They count from 0, and phase -1 has ended from the start."""
+    text: gl.constexpr = (
+        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @!p bra again; }"
+    )
+    gl.inline_asm_elementwise(text, "=r,r,r", [barrier, phase & 1], gl.int32, False, 1)
+
+
+@gluon.jit
+def swizzled(row: gl.tensor, chunk: gl.tensor) -> gl.tensor:
+    """Where 16 bytes of a matrix with 128-byte rows lie, from a start on a multiple of 1024."""
+    return row * 128 + (chunk ^ row % 8) * 16
+
+
+@gluon.constexpr_function
+def _product(count: int, dtype: gl.dtype) -> str:
+    # A descriptor's upper word: 128-byte swizzle, and 1024 bytes from one 8 rows to the next.
+    descriptors = f"mov.b64 a, {{${count}, 0x40000040}}; mov.b64 b, {{${count + 1}, 0x40000040}};"
+    sums = ", ".join(f"${place}" for place in range(count))
+    product = (
+        f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.HALF.HALF {{{sums}}}, a, b, 1, 1, 1, 0, 0;"
+    )
+    return warp.typed(f"{{ .reg .b64 a, b; {descriptors} {product} }}", dtype)
+
+
+@gluon.constexpr_function
+def _in_place(count: int, others: str) -> str:
+    return "=f," * count + others + ",".join(map(str, range(count)))
+
+
+@gluon.jit
+def begin_products() -> None:
+    gl.inline_asm_elementwise("wgmma.fence.sync.aligned;", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def multiply(left: gl.tensor, right: gl.tensor, sums: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
+    """Start to add [64, 16] times [2 * len(sums), 16] transposed, given their addresses in units of 16 bytes.
+
+    The swizzle is a function of the address alone, so an operand may start at any row of a `swizzled` matrix.
+    Each warp has 16 rows of the sums, laid out for each 8 columns as in `warp.multiply`.
+    """
+    COUNT: gl.constexpr = len(sums)
+    operands = (left, right) + sums  # noqa: RUF005
+    return gl.inline_asm_elementwise(
+        _product(COUNT, dtype), _in_place(COUNT, "r,r,"), operands, (gl.float32,) * COUNT, False, 1
+    )
+
+
+@gluon.jit
+def end_products() -> None:
+    """Close a batch of products, and wait for the batch before it."""
+    text: gl.constexpr = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;"
+    gl.inline_asm_elementwise(text, "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def finished(sums: gl.tuple) -> gl.tuple:
+    """The sums after every product. They pass through the wait so that no use of them can move above it."""
+    COUNT: gl.constexpr = len(sums)
+    return gl.inline_asm_elementwise(
+        "wgmma.wait_group.sync.aligned 0;", _in_place(COUNT, ""), sums, (gl.float32,) * COUNT, False, 1
+    )

@@ -1,0 +1,203 @@
+"""Every convolution kernel against torch: on a GPU, and the portable ones on the emulator too."""
+
+import dataclasses
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import kernelpool as kp
+from kernelpool.build import build
+from kernelpool.build.built import units_of
+from kernelpool.kernels.conv2d import warp
+from kernelpool.manifest.matcher import refusal
+from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.problem import ProblemError
+from kernelpool.runtime import catalogue
+from kernelpool.runtime.device import device_at
+from kernelpool.runtime.settings import override
+from kernelpool.runtime.site import example_site
+from kernelpool.target import Target
+from kernelpool.tuner.gate import Gate, WrongResult
+
+H100 = Target("sm_90", "H100", 132)
+OWN_FAMILIES = [family for family in catalogue.families("conv") if family != "vendor"]
+
+# Ways in which such kernels are known to go wrong, with shapes that between them reach every family.
+TRAPS = {
+    "filters that are no multiple of the store width": [
+        Conv(n=2, c=24, h=6, k=24, r=3, g=2),
+        Conv(n=2, c=3, h=8, k=12, r=3),
+        Conv(n=1, c=2, h=7, k=24, r=3, g=2),
+    ],
+    "the group offset of a 1x1 filter": [
+        Conv(n=2, c=48, h=5, k=72, r=1, g=3, bias=True),
+        Conv(n=1, c=8, h=5, k=8, r=1, g=8),
+    ],
+    "more padding than the filter needs": [
+        Conv(n=2, c=8, h=5, k=8, r=3, pad=3, bias=True),
+        Conv(n=2, c=8, h=5, k=16, r=3, pad=4, g=8),
+        Conv(n=2, c=16, h=3, k=16, r=1, pad=2),
+    ],
+    "stride 2 on odd and even heights": [
+        Conv(n=3, c=8, h=h, w=10, k=8, r=3, s=2, g=g) for h in (9, 10) for g in (1, 4, 8)
+    ],
+    "a partial channel tile": [
+        Conv(n=1, c=72, h=6, k=72, r=3),
+        Conv(n=1, c=40, h=6, k=40, r=5, g=40, bias=True),
+        Conv(n=1, c=20, h=6, k=20, r=3, g=5),
+        Conv(n=1, c=3, h=12, k=72, r=7, s=2, bias=True),
+    ],
+    "images wider than a tile, and uneven padding": [
+        Conv(n=2, c=8, h=5, w=150, k=8, r=3, d=2),
+        Conv(n=2, c=8, h=33, w=37, k=8, r=4, g=8, same=True),
+    ],
+}
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda":
+        return device_at(torch.device("cuda", 0))
+    pytest.importorskip("rocm")
+    from kernelpool.emulator import emulated_device
+
+    return emulated_device("gfx942")
+
+
+def accepting(problem, target, most=None):
+    facts = example_site(problem, target).facts
+    for family in OWN_FAMILIES:
+        members = catalogue.members(family, problem, target)
+        yield from itertools.islice((kernel for kernel in members if not refusal(kernel, facts)), most)
+
+
+def failures(problem, device, most=None):
+    gate, kernels = Gate(problem, device, seed=0), list(accepting(problem, device.target, most))
+    assert kernels, f"nothing accepts {problem}"
+    for kernel in kernels:
+        try:
+            gate.check(kernel)
+        except WrongResult as error:
+            yield f"{problem}: {kernel.name}: {error}"
+
+
+def random_problem(seed):
+    draw = random.Random(seed).choice
+    while True:
+        g, cg, kg = draw(
+            [(1, 3, 24), (1, 24, 40), (1, 5, 7), (16, 1, 1), (8, 1, 3), (5, 1, 1), (6, 4, 4), (8, 3, 5)]
+        )
+        r, s = draw([1, 2, 3, 3, 3, 5]), draw([1, 1, 1, 2, 3])
+        try:
+            return Conv.of(
+                image=(draw(range(1, 20)), draw(range(1, 40))),
+                taps=(r, draw([r, r, r, 1, 4])),
+                stride=(s, draw([s, s, 1, 2])),
+                padding=(draw(range(4)), draw(range(4))),
+                dilation=draw([(1, 1), (1, 1), (1, 1), (2, 1), (2, 3)]),
+                n=draw([1, 2, 3]),
+                c=g * cg,
+                k=g * kg,
+                g=g,
+                dtype=draw(["bf16", "fp16"]),
+                layout=draw(["nhwc", "nhwc", "nhwc", "nchw"]),
+                **{flag: draw(range(odds)) == 0 for flag, odds in (("bias", 2), ("mixed", 4), ("sliced", 6))},
+            )
+        except ProblemError:  # the filter is larger than the image
+            continue
+
+
+@pytest.mark.parametrize("trap", TRAPS)
+def test_known_traps(trap, device):
+    assert not [failure for problem in TRAPS[trap] for failure in failures(problem, device, most=1)]
+
+
+def test_the_traps_reach_every_family():
+    problems = itertools.chain(*TRAPS.values())
+    assert {kernel.family for problem in problems for kernel in accepting(problem, H100)} == set(OWN_FAMILIES)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_kernel_on_a_random_geometry(seed, device):
+    if not device.place.type == "cuda" and seed >= 8:
+        pytest.skip("the emulator takes the first few")
+    assert not list(failures(random_problem(seed), device))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Conv(n=1, c=24, h=9, k=24, r=3, g=6),
+        Conv(n=1, c=8, h=9, k=8, r=5, g=8),
+        Conv(n=1, c=3, h=12, k=8, r=7, s=2),
+    ],
+    ids=str,
+)
+def test_an_infinity_reaches_only_the_outputs_that_read_it(problem, device):
+    generator = torch.Generator().manual_seed(0)
+    x = (
+        torch.randint(-2, 3, (1, problem.h, problem.h, problem.c), generator=generator)
+        .permute(0, 3, 1, 2)
+        .float()
+    )
+    w = (
+        torch.randint(1, 3, (problem.k, problem.r, problem.r, problem.cg), generator=generator)
+        .permute(0, 3, 1, 2)
+        .float()
+    )
+    options = {"stride": problem.s, "padding": problem.r // 2, "groups": problem.g}
+    marked = torch.zeros_like(x)
+    marked[0, 2, 4, 4] = 1
+    expected = F.conv2d(x, w, **options).masked_fill(F.conv2d(marked, w, **options) > 0, torch.inf).bfloat16()
+    x, w = (tensor.to(device.place, torch.bfloat16) for tensor in (x.masked_fill(marked > 0, torch.inf), w))
+    for kernel in accepting(problem, device.target, most=1):
+        with override(device=device), kp.force(kernel.name):
+            assert torch.equal(kp.conv2d(x, w, **options).cpu(), expected), kernel.name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("groups", [1, 64])
+def test_tensors_past_2_to_the_31_elements(groups):
+    problem = Conv(n=130, c=64, h=512, k=64, r=3, g=groups)
+    if torch.cuda.mem_get_info()[0] < 3 * problem.traffic // 2:
+        pytest.skip("needs more memory")
+    x = torch.zeros(130, 512, 512, 64, device="cuda", dtype=torch.bfloat16).permute(0, 3, 1, 2)
+    w = torch.randint(-1, 2, (64, 3, 3, problem.cg), device="cuda").bfloat16().permute(0, 3, 1, 2)
+    x[-1].random_(-1, 2)
+    expected = F.conv2d(x[-1:].double(), w.double(), padding=1, groups=groups).bfloat16()
+    for kernel in accepting(problem, device_at(x.device).target, most=1):
+        with kp.force(kernel.name):
+            found = kp.conv2d(x, w, padding=1, groups=groups)
+        assert torch.equal(found[-1:], expected) and not found[:2].any(), kernel.name
+        del found
+
+
+def test_kernels_with_32_bit_offsets_refuse_large_tensors():
+    for small in (
+        Conv(n=1, c=64, h=512, k=64, r=3),
+        Conv(n=1, c=4, h=2048, k=16, r=3, g=4),
+        Conv(n=1, c=3, h=512, k=64, r=7),
+    ):
+        facts = example_site(dataclasses.replace(small, n=130), H100).facts
+        taken = [kernel.name for kernel in accepting(small, H100) if not refusal(kernel, facts)]
+        # `halo` has a 64-bit address for each image.
+        assert taken and all("wide=1" in name or name.startswith("conv.halo") for name in taken)
+
+
+def test_image_size_batch_and_channels_share_a_binary():
+    def binaries(problem):
+        return {
+            kernel.family: units_of(kernel, "sm_90")[0].key for kernel in accepting(problem, H100, most=1)
+        }
+
+    small, large = Conv(n=32, c=64, h=56, k=64, r=3, g=64), Conv(n=9, c=144, h=112, k=144, r=3, g=144)
+    assert binaries(small) == binaries(large)
+
+
+def test_the_compiler_keeps_below_a_halo_tile():
+    kernel = next(catalogue.members("halo", Conv(n=1, c=64, h=8, k=64, r=3, g=64), H100))
+    own = build(kernel, "sm_90").manifest.launches[0].shared - kernel.launches[0].shared
+    assert 0 < own <= warp.COMPILER_BYTES.value
