@@ -11,6 +11,7 @@ from kernelpool.runtime.driver import Launcher
 from kernelpool.runtime.native import NativeDriver
 
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3  # HIP_LAUNCH_PARAM_*
+_MOST_THREADS = (1 << 32) - 1
 
 
 class HipDriver(NativeDriver):
@@ -33,10 +34,17 @@ class HipDriver(NativeDriver):
         self.library.hipGetErrorString.restype = c_char_p
 
     def describe(self, status: int) -> str:
+        # HIP remembers the error, and torch would report it again after its own next launch.
+        self.library.hipGetLastError()
         return f"{self.library.hipGetErrorString(status).decode()} ({status})"
 
     def launcher(self, image: bytes, launch: Launch, grid: Sequence[int], arguments: bytearray) -> Launcher:
-        head = (self.function(image, launch.source.entry), *grid, *(*launch.block, 1, 1)[:3], launch.shared)
+        entry, block = launch.source.entry, (*launch.block, 1, 1)[:3]
+        if launch.cluster:
+            raise DriverError(f"{entry}: AMD GPUs have no clusters")
+        if max(blocks * threads for blocks, threads in zip(grid, block, strict=True)) > _MOST_THREADS:
+            raise DriverError(f"{entry}: a grid of {tuple(grid)} blocks has over 2^32 threads on one axis")
+        head = (self.function(image, entry), *grid, *block, launch.shared)
         pinned, size = (c_char * len(arguments)).from_buffer(arguments), c_size_t(len(arguments))
         extra = (c_void_p * 5)(_BUFFER_POINTER, addressof(pinned), _BUFFER_SIZE, addressof(size), _END)
         extra.held = (pinned, size)  # type: ignore[attr-defined]  # they must live as long as these addresses
@@ -44,7 +52,7 @@ class HipDriver(NativeDriver):
 
         def run(stream: int) -> None:
             if status := start(*head, c_void_p(stream), None, extra):
-                self.check(status, f"launching {launch.source.entry}")
+                self.check(status, f"launching {entry}")
 
         return run
 

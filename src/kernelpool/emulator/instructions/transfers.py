@@ -63,10 +63,12 @@ def _scratch(statement: Statement, operands: Sequence[Operand], offset: int) -> 
 
 
 def _buffer(statement: Statement, operands: Sequence[Operand], offset: int) -> Locator:
-    """A raw buffer. Its range check covers the vector and immediate offsets, but not the scalar one."""
-    statement.flag("offen")
-    vector, scalar = io.raw_reader(statement, operands[0]), io.raw_reader(statement, operands[2])
-    resource, is_cdna = io.words_reader(statement, operands[1]), statement.machine.is_cdna
+    """The range check is on the index or, with none, on the vector and immediate offsets. Never the scalar."""
+    is_cdna, address = statement.machine.is_cdna, operands[0]
+    index = io.raw_reader(statement, address) if is_cdna and statement.flag("idxen") else None
+    last = replace(address, index=address.index + address.count - 1, count=1)
+    vector = io.raw_reader(statement, last if statement.flag("offen") else Operand("0"))
+    resource, scalar = io.words_reader(statement, operands[1]), io.raw_reader(statement, operands[2])
     immediate = np.uint32(offset % (1 << 32))
 
     def locate(w: Waves, size: int) -> Place:
@@ -75,10 +77,14 @@ def _buffer(statement: Statement, operands: Sequence[Operand], offset: int) -> L
         if (flags & ADD_THREAD_ID).all():
             return _in_scratch(w, offsets + scalar(w) // w.width, size)
         if (high >> 31).any() or not (is_cdna or (flags >> 28 & 3 == _RAW_RANGE_CHECK).all()):
-            raise Unsupported("swizzled or structured buffers")
-        return Place(
-            w.memory, ((high & 0xFFFF) << 32 | low) + scalar(w) + offsets, w.lanes, records - offsets
-        )
+            raise Unsupported("swizzled buffers, or this kind of range check")
+        addresses = ((high & 0xFFFF) << 32 | low) + scalar(w) + offsets
+        if not index:
+            return Place(w.memory, addresses, w.lanes, records - offsets)
+        strides = high >> 16 & 0x3FFF
+        if not strides.all():
+            raise Unsupported("an index into a buffer that has no stride")
+        return Place(w.memory, addresses + index(w) * strides, w.lanes, size * (index(w) < records))
 
     return locate
 
