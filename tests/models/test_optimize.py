@@ -14,9 +14,7 @@ from kernelpool.store import winners
 
 
 @pytest.fixture(autouse=True)
-def inference(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNELPOOL_HOME", str(tmp_path))
-    forget_plans()
+def inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield

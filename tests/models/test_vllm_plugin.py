@@ -18,7 +18,6 @@ def test_it_is_off_and_costs_nothing_unless_asked_for(monkeypatch):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     (entry,) = project["entry-points"]["vllm.general_plugins"].values()
     monkeypatch.delenv(vllm_plugin.SWITCH, raising=False)
-    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     script = f"import pkgutil, sys; pkgutil.resolve_name({entry!r})(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 

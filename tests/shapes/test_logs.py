@@ -122,8 +122,7 @@ def test_a_log_streams(texts):
         tracemalloc.stop()
 
 
-def test_the_command_reads_a_pipe_without_torch(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+def test_the_command_reads_a_pipe_without_torch():
     command = [sys.executable, "-X", "importtime", "-m", "kernelpool", "shapes", "/dev/stdin"]
     done = subprocess.run(command, input=f"{HIPBLASLT}\n{MIOPEN} -F 2\n", capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "op,sizes\ngemm,m=8 n=64 k=32\n")

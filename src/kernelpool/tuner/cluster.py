@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import queue
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -82,6 +83,7 @@ def ray_racers(
     if address in ("", "local"):
         raise KernelpoolError("--ray takes the address of a running cluster, such as 10.0.0.1:6379 or auto")
     with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its news among our data
         try:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError, RuntimeError) as error:

@@ -36,6 +36,7 @@ class LocalRacer:
 
     def race(self, job: Job) -> Outcome:
         lost: dict[str, Trial] = {}
+        may_retry = True  # once, for a worker that was killed while no candidate ran
         while True:
             left = {name: payload for name, payload in job.entrants.items() if name not in lost}
             try:
@@ -50,7 +51,10 @@ class LocalRacer:
             except WorkerLost as error:
                 cause = str(error).partition("\n")[0]
                 if error.stage not in left:
-                    return Outcome(lost, problem_fault=cause)
+                    if not (may_retry and cause == "crashed"):
+                        return Outcome(lost, problem_fault=cause)
+                    may_retry = False
+                    continue
                 lost[error.stage] = Trial(
                     "not measured" if "OutOfMemory" in cause else "failed", detail=cause
                 )

@@ -1,0 +1,84 @@
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from kernelpool.store import winners
+
+pytest.importorskip("ray")
+
+ON_LOOPBACK_ALONE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray finds its address by connecting a socket to 8.8.8.8
+    "RAY_AUTH_MODE": "token",
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "",
+}
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    with contextlib.ExitStack() as stack:
+        # Ray's sockets lie under this folder, and need a shorter path than pytest's.
+        ours = {
+            "RAY_TMPDIR": stack.enter_context(tempfile.TemporaryDirectory()),
+            "HOME": tmp_path,  # where Ray keeps the cluster's token
+            "KERNELPOOL_HOME": tmp_path / "head",
+        }
+        for name, value in {**ON_LOOPBACK_ALONE, **ours, "PYTHONPATH": os.pathsep.join(sys.path)}.items():
+            monkeypatch.setenv(name, str(value))
+        for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # so that Ray's count of CPUs makes the target
+            monkeypatch.delenv(name, raising=False)
+
+        def run(*arguments):
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+            return stack.enter_context(subprocess.Popen([sys.executable, *map(str, arguments)], **pipes))
+
+        def start(cpus, count):
+            cluster = run(Path(__file__).with_name("two_nodes.py"), tmp_path, *cpus)
+            address = cluster.stdout.readline().strip()
+            assert address.startswith("127.0.0.1:")
+            (tmp_path / "bf16.csv").write_text("M,N,K\n" + "".join(f"{m + 1},64,64\n" for m in range(count)))
+            return cluster, run("-m", "kernelpool", "tune", tmp_path / "bf16.csv", "--ray", address, "--json")
+
+        yield start
+
+
+def kill_a_node_midway(cluster, tuner, targets=1):
+    while len({winner.target for winner in winners.everything()}) < targets:
+        assert tuner.poll() is None
+        time.sleep(0.05)
+    finished = winners.everything()
+    print(file=cluster.stdin)
+    assert cluster.stdout.readline() == "killed\n"
+    return finished
+
+
+def test_a_lost_nodes_work_goes_to_another(start, capfd):
+    cluster, tuner = start(cpus=(1, 1), count=100)
+    finished = kill_a_node_midway(cluster, tuner)
+    rows = json.load(tuner.stdout)
+    assert (tuner.wait(), {row["status"] for row in rows}) == (0, {"tuned"})
+    assert "was lost" in capfd.readouterr().err
+    assert len(winners.everything()) == 100
+    assert set(finished) < set(winners.everything())
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two targets need two cores")
+def test_each_target_gets_each_problem_and_losing_one_keeps_what_was_finished(start, tmp_path):
+    cluster, tuner = start(cpus=(2, 1), count=100)
+    finished = kill_a_node_midway(cluster, tuner, targets=2)
+    rows = json.load(tuner.stdout)
+    lost = [row for row in rows if row["status"] != "tuned"]
+    assert (tuner.wait(), len({(row["target"], row["sizes"]) for row in rows})) == (1, 200)
+    assert lost
+    assert all(row["target"].endswith("/1") and "was lost" in row["status"] for row in lost)
+    assert len(winners.everything()) == len(rows) - len(lost)
+    assert set(finished) < set(winners.everything())
+    assert [path.parent.name for path in tmp_path.rglob("*.sqlite")] == ["head"]
