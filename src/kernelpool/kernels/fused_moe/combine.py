@@ -11,11 +11,10 @@ from kernelpool.kernels.fused_moe.epilogue import load_float
 def combine(
     y: tl.tensor,
     places: tl.tensor,
-    routing: tl.tensor,
+    routing: tl.tuple,
     out: tl.tensor,
     d: int,
     top: int,
-    routing_kind: int,
     out_row: int,
     out_column: int,
     SLOTS: tl.constexpr,
@@ -33,6 +32,6 @@ def combine(
         live = (place >= 0) & (columns < d)[None, :]
         values = tl.load(y + place.to(tl.int64) * d + columns[None, :], live, other=0.0).to(tl.float32)
         if routing is not None:
-            values *= load_float(routing, token * top + slots, place >= 0, routing_kind)
+            values *= load_float(routing, token * top + slots, place >= 0)
         total += tl.sum(values, 0)
     tl.store(out + token * out_row + columns * out_column, total, columns < d)

@@ -1,6 +1,11 @@
-"""What follows a projection's sum of products. Triton and Gluon kernels share it, so it makes no layout."""
+"""What follows a projection's sum of products. Triton and Gluon kernels share it, so it makes no layout.
 
-from typing import Any, NamedTuple
+Each of these named tuples is None in a kernel that does not need it:
+
+- `scales`: the pointers `a` and `w`, and the strides of the latter, `expert`, `row` and `group`;
+- `bias`: the pointer `at`, its `kind` and the stride `expert`;
+- `routing`: the pointer `at` to the routing weights, and its `kind`.
+"""
 
 import triton
 import triton.language as tl
@@ -10,62 +15,60 @@ SWIGLU_LIMIT = tl.constexpr(7.0)
 SWIGLU_SLOPE = tl.constexpr(1.702)
 
 
-class Terms(NamedTuple):
-    """A projection's scales, bias and early routing weights. A pointer that it lacks is None."""
-
-    a_scale: Any
-    w_scale: Any
-    scale_expert: Any  # strides, as are the next two
-    scale_row: Any
-    scale_group: Any
-    bias: Any
-    bias_expert: Any
-    bias_kind: Any
-    routing: Any
-    routing_kind: Any
-
-
 @triton.jit
-def load_float(base: tl.tensor, offsets: tl.tensor, live: tl.tensor, kind: tl.tensor) -> tl.tensor:
+def load_float(source: tl.tuple, offsets: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The type of these few values is a launch argument, so that it does not multiply the binaries."""
-    if kind == 0:
-        values = tl.load(base.to(tl.pointer_type(tl.float32)) + offsets, live, other=0.0)
-    elif kind == 1:
-        values = tl.load(base.to(tl.pointer_type(tl.bfloat16)) + offsets, live, other=0.0).to(tl.float32)
+    if source.kind == 0:
+        values = tl.load(source.at.to(tl.pointer_type(tl.float32)) + offsets, live, other=0.0)
+    elif source.kind == 1:
+        values = tl.load(source.at.to(tl.pointer_type(tl.bfloat16)) + offsets, live, other=0.0).to(tl.float32)
     else:
-        values = tl.load(base.to(tl.pointer_type(tl.float16)) + offsets, live, other=0.0).to(tl.float32)
+        values = tl.load(source.at.to(tl.pointer_type(tl.float16)) + offsets, live, other=0.0).to(tl.float32)
     return values
 
 
 @triton.jit
 def pair_factors(
-    terms: Terms, pairs: tl.tensor, rows: tl.tensor, live: tl.tensor, ROW_SCALED: tl.constexpr
+    scales: tl.tuple,
+    routing: tl.tuple,
+    pairs: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    SCALING: tl.constexpr,
 ) -> tl.tensor:
     """What multiplies all sums of a pair whose activations are in `rows`."""
-    factors = tl.load(terms.a_scale + rows, live, other=0.0) if ROW_SCALED else live.to(tl.float32) * 0 + 1
-    if terms.routing is not None:
-        factors *= load_float(terms.routing, pairs, live, terms.routing_kind)
+    factors = tl.load(scales.a + rows, live, other=0.0) if SCALING == "row" else tl.where(live, 1.0, 1.0)
+    if routing is not None:
+        factors *= load_float(routing, pairs, live)
     return factors
 
 
 @triton.jit
-def finish(
-    sums: tl.tensor,
-    factors: tl.tensor,
-    terms: Terms,
-    expert: tl.tensor,
-    rows: tl.tensor,
-    ROW_SCALED: tl.constexpr,
+def row_terms(
+    scales: tl.tuple, bias: tl.tuple, expert: tl.tensor, rows: tl.tensor, SCALING: tl.constexpr
+) -> tuple:
+    """The scale and the bias of weight rows that are all in range. Asked for early, they arrive in time."""
+    scale = tl.load(scales.w + expert * scales.expert + rows * scales.row) if SCALING == "row" else 1.0
+    addend = 0.0 if bias is None else load_float(bias, expert * bias.expert + rows, rows >= 0)
+    return scale, addend
+
+
+@triton.jit
+def finish(sums: tl.tensor, factors: tl.tensor, terms: tl.tuple) -> tl.tensor:
+    return sums.to(tl.float32) * terms[0] * factors + terms[1]
+
+
+@triton.jit
+def group_scales(
+    scales: tl.tuple, expert: tl.tensor, rows: tl.tensor, groups: tl.tensor, SCALING: tl.constexpr
 ) -> tl.tensor:
-    """Scale sums and add the bias. `factors`, `expert` and the weights' `rows`, all in range, broadcast."""
-    values = sums.to(tl.float32)
-    if ROW_SCALED:
-        values *= tl.load(terms.w_scale + expert * terms.scale_expert + rows * terms.scale_row)
-    if ROW_SCALED or terms.routing is not None:
-        values *= factors
-    if terms.bias is not None:
-        values += load_float(terms.bias, expert * terms.bias_expert + rows, rows >= 0, terms.bias_kind)
-    return values
+    """Pointers to the scales that vary along K: MXFP4's, or those of 128 x 128 blocks."""
+    return (
+        scales.w
+        + expert * scales.expert
+        + (rows if SCALING == "mx" else rows // 128) * scales.row
+        + groups * scales.group
+    )
 
 
 @triton.jit

@@ -2,11 +2,19 @@
 
 from collections.abc import Iterator
 
-from kernelpool.kernels.common.describe import Parameters, ints, launch, next_pow2
-from kernelpool.kernels.fused_moe.few_projection import few_projection
+from kernelpool.kernels.common.describe import Parameters, launch, next_pow2, strided
+from kernelpool.kernels.fused_moe.few_projection import first_projection, second_projection
 from kernelpool.kernels.fused_moe.kind import Kind
-from kernelpool.kernels.fused_moe.stages import PAIRS, Projection, id_args, pointer, slots_for
-from kernelpool.manifest import Launch, Manifest, Workspace
+from kernelpool.kernels.fused_moe.stages import (
+    PAIRS,
+    Projection,
+    id_args,
+    mask_args,
+    pointer,
+    routing_args,
+    slots_for,
+)
+from kernelpool.manifest import Manifest, Workspace
 from kernelpool.ops.schemas.fused_moe import Moe
 from kernelpool.target import Target
 
@@ -28,41 +36,28 @@ def kernel(
     parsed = Kind.parse(kind)
     first, second = Projection(parsed, is_first=True), Projection(parsed, is_first=False)
 
-    def project(projection: Projection, out: str, steps: tuple[str, str], warps: int, **tiles: int) -> Launch:
-        is_last = not projection.is_first
-        return launch(
-            few_projection,
-            [projection.strips(tiles["BN"]), projection.pick(PAIRS, "t")],
-            [
-                *projection.args(out),
-                *projection.strided_args(),
-                *id_args(parsed),
-                *pointer("experts", "int32", "experts"),
-                *pointer("late_routing", "fp32", "topk_weight", when=is_last and not parsed.weight_first),
-                *ints(wide=True, out_row=steps[0], out_column=steps[1]),
-            ],
-            {**projection.constants, **tiles, "Q": parsed.q},
-            warps=warps,
-            dependent=parsed.dependent,
-        )
-
+    experts, summed = pointer("experts", "int32", "experts"), strided("out", parsed.x_dtype, 2)
+    shared = {"Q": parsed.q, "SCALING": parsed.scaling}
+    up = launch(
+        first_projection,
+        [first.strips(bn1), PAIRS],
+        [*first.args("h"), *first.weights(), *id_args(), *mask_args(parsed), *experts],
+        {**shared, **first.constants, "BN": bn1, "BK": bk1},
+        warps=warps1,
+        dependent=parsed.dependent,
+    )
+    late = [] if parsed.weight_first else routing_args()
+    down = launch(
+        second_projection,
+        [second.strips(bn2), "t"],
+        [*second.args(None), *second.weights(), *summed, *late, *experts, *(id_args() if ahead else [])],
+        {**shared, "BN": bn2, "BK": bk2, "SLOTS": slots},
+        warps=warps2,
+        dependent=parsed.dependent,
+    )
     return Manifest(
         requires=(*parsed.conditions, f"t <= {MOST_TOKENS}"),
-        launches=(
-            *first.preparation(),
-            project(first, "h", ("i", "1"), warps1, BN=bn1, BK=bk1),
-            *second.preparation(),
-            project(
-                second,
-                "out",
-                ("out.stride0", "out.stride1"),
-                warps2,
-                BN=bn2,
-                BK=bk2,
-                SLOTS=slots,
-                AHEAD=ahead,
-            ),
-        ),
+        launches=(*first.preparation(), up, *second.preparation(), down),
         workspace=(*first.workspace(), *second.workspace(), Workspace("experts", f"4 * {PAIRS}")),
     )
 
@@ -79,7 +74,10 @@ def space(problem: Moe, target: Target) -> Iterator[Parameters]:
     longest = min(int(2048 / kind.w_bytes), 2048)  # one 16-byte load for each thread of four warps
     bk1, bk2 = (min(max(next_pow2(k), 256), longest) for k in (problem.d, problem.i))
     fill = longest // bk2
-    for bn1, rows2, warps in ((8, 16, 4), (4, 8, 4), (16, 32, 8)):
-        tiles = {"bn1": bn1, "bk1": bk1, "bn2": max(rows2 * fill // slots, 1), "bk2": bk2}
+    # Either a block's warps lie along K, or each has its own rows and walks along K.
+    shapes = [(8, bk1, 16 * fill, bk2, 4), (4, bk1, 8 * fill, bk2, 4), (8, 2 * bk1, 16 * fill, bk2, 8)]
+    shapes += [(32, longest // 2, 64, longest // 4, 8), (16, longest, 32, longest // 4, 8)]
+    for bn1, bk1, rows2, bk2, warps in shapes:
+        tiles = {"bn1": bn1, "bk1": bk1, "bn2": max(rows2 // slots, 1), "bk2": bk2}
         for early in sorted({ahead, 0}, reverse=True):
             yield {**shared, **tiles, "warps1": warps, "warps2": warps, "ahead": early}

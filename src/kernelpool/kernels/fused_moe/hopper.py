@@ -38,7 +38,7 @@ def kernel(
         return launch(
             hopper_projection,
             [f"min(cus, {PAIRS} * {projection.strips(bn)})"],
-            [weights, *args, *ints(a_row=projection.a_strides[0], w_row=f"{w}.stride1")],
+            [weights, *args, *ints(w_row=f"{w}.stride1")],
             {**projection.constants, **tiles, "REGISTERS": 232 if parsed.q == "fp8" else 216},
             dependent=True,
             maxnreg=168,
@@ -52,6 +52,7 @@ def kernel(
     ]
     requires += [f"{w}.stride0 == {w}.size1 * {w}.stride1 and {w}.stride1 >= {w}.size2" for w in ("w1", "w2")]
     requires += ["e * max(d, 2 * i) < 1 << 30"]
+    requires += [f"{bk1} == {bk2} == 128 and not interleaved"] * parsed.block
     return sorted_manifest(parsed, head + tail, slots, project, requires)
 
 

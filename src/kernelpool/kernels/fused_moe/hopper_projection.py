@@ -12,7 +12,15 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.fused_moe.epilogue import Terms, activate, finish, pair_factors, weight_rows
+from kernelpool.kernels.common.hopper.epilogue import piece_layout
+from kernelpool.kernels.fused_moe.epilogue import (
+    activate,
+    finish,
+    group_scales,
+    pair_factors,
+    row_terms,
+    weight_rows,
+)
 from kernelpool.kernels.fused_moe.routing import locate, rows_at
 
 SLAB = gl.constexpr(64)
@@ -34,6 +42,10 @@ class _Job(NamedTuple):
     n: Any
     k: Any
     strips: Any
+    out: Any
+    scales: Any
+    bias: Any
+    routing: Any
 
 
 @gluon.jit
@@ -55,8 +67,7 @@ def _advance(ring: _Ring, stage: gl.tensor, phase: gl.tensor) -> tuple:
 def _load(
     ring: _Ring,
     job: _Job,
-    a: gl.tensor,
-    a_row: gl.tensor,
+    a: gl.tuple,
     w: tma.tensor_descriptor,
     w_row: gl.tensor,
     SLABS: gl.constexpr,
@@ -77,7 +88,7 @@ def _load(
                 0, ring.parts[part].shape[1], gl.SliceLayout(1, LAYOUT)
             )
             rows = rows_at(job.order, job.top, first + index, index < count)[1]
-            starts += (gl.where(index < count, rows, -1)[:, None] * a_row,)
+            starts += (gl.where(index < count, rows, -1)[:, None] * a.row.to(gl.int32),)
         for at in range(0, job.k, BK):
             mbarrier.wait(ring.empty.index(stage), phase)
             full = ring.full.index(stage)
@@ -96,7 +107,7 @@ def _load(
             for part in gl.static_range(len(ring.parts)):
                 target = ring.parts[part].index(stage)
                 async_copy.async_copy_global_to_shared(
-                    target, a + at + depth + starts[part], starts[part] >= 0
+                    target, a.at + at + depth + starts[part], starts[part] >= 0
                 )
             async_copy.mbarrier_arrive(full, increment_count=False)
             stage, phase = _advance(ring, stage, phase)
@@ -104,131 +115,18 @@ def _load(
     async_copy.wait_group(0)
 
 
-@gluon.constexpr_function
-def _sum_layout(pairs: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, pairs, 256 // dtype.primitive_bitwidth])
-
-
 @gluon.jit
 def _zeros(part: gl.shared_memory_descriptor) -> gl.tensor:
     SIZE: gl.constexpr = part.shape[1]
     DTYPE: gl.constexpr = gl.int32 if part.dtype.is_int() else gl.float32
-    return gl.full([SLAB, SIZE], 0, DTYPE, _sum_layout(SIZE, part.dtype))
+    return gl.full([SLAB, SIZE], 0, DTYPE, piece_layout(SIZE, 1024 // part.dtype.primitive_bitwidth))
 
 
 @gluon.jit
-def _pairs_axis(ring: _Ring, PART: gl.constexpr, like: gl.tensor) -> gl.tensor:
-    size: gl.constexpr = like.shape[1]
-    LAYOUT: gl.constexpr = like.type.layout
-    return (PART * ring.parts[0].shape[1] + gl.arange(0, size, gl.SliceLayout(0, LAYOUT)))[None, :]
-
-
-@gluon.jit
-def _slab_rows(job: _Job, column: gl.tensor, slab: int, like: gl.tensor, GATING: gl.constexpr) -> gl.tensor:
-    columns = gl.minimum(column + gl.arange(0, SLAB, gl.SliceLayout(1, like.type.layout)), job.n - 1)
-    return weight_rows(columns, slab, job.n, GATING)[:, None]
-
-
-@gluon.jit
-def _store(
-    ring: _Ring, job: _Job, out: gl.tensor, values: gl.tensor, first: gl.tensor, count: gl.tensor, column: gl.tensor, PART: gl.constexpr
-) -> None:
-    LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
-    values = gl.convert_layout(values.to(out.dtype.element_ty), LAYOUT)
-    index = _pairs_axis(ring, PART, values)
-    columns = column + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
-    gl.store(
-        out + first.to(gl.int64) * job.n + (index * job.n + columns),
-        values,
-        (index < count) & (columns < job.n),
-    )
-
-
-@gluon.jit
-def _tile(
-    ring: _Ring,
-    job: _Job,
-    terms: Terms,
-    out: gl.tensor,
-    located: gl.tuple,
-    stage: gl.tensor,
-    phase: gl.tensor,
-    CONSUMER: gl.constexpr,
-    PARTS: gl.constexpr,
-    SLABS: gl.constexpr,
-    GATING: gl.constexpr,
-    ACT: gl.constexpr,
-    SCALING: gl.constexpr,
-) -> tuple:
-    expert, first, count, strip = located
-    BK: gl.constexpr = ring.weights.shape[2]
-    # fp8 instructions keep about 14 bits of a sum, so each stage starts afresh and is added in fp32.
-    PROMOTED: gl.constexpr = ring.weights.dtype.is_fp8()
-    sums, scale_rows = (), ()  # sums are by slab, then part
-    for each in gl.static_range(SLABS * PARTS):
-        sums += (_zeros(ring.parts[each % PARTS]),)
-    if SCALING == "block":
-        for part in gl.static_range(PARTS):
-            index = gl.minimum(_pairs_axis(ring, part, sums[part]), count - 1)
-            scale_rows += (rows_at(job.order, job.top, first + index, index >= 0)[1] * (job.k // BK),)
-
-    for step in range(job.k // BK):
-        a_scales, updated = (), ()
-        for part in gl.static_range(len(scale_rows)):
-            a_scales += (gl.load(terms.a_scale + step + scale_rows[part]),)
-        mbarrier.wait(ring.full.index(stage), phase)
-        for slab in gl.static_range(SLABS):
-            weights = ring.weights.index((stage * CONSUMERS + CONSUMER) * SLABS + slab)
-            pending = ()
-            for part in gl.static_range(PARTS):
-                right = ring.parts[part].index(stage).permute((1, 0))
-                start = _zeros(ring.parts[part]) if PROMOTED else sums[slab * PARTS + part]
-                pending += (warpgroup_mma(weights, right, start, use_acc=not PROMOTED, is_async=True),)
-            if PROMOTED:
-                if SCALING == "block":
-                    row = weight_rows(
-                        gl.minimum(_first_column(strip, CONSUMER, slab, SLABS, GATING), job.n - 1),
-                        slab,
-                        job.n,
-                        GATING,
-                    )
-                    w_scale = gl.load(
-                        terms.w_scale
-                        + expert * terms.scale_expert
-                        + row // BK * terms.scale_row
-                        + step * terms.scale_group
-                    )
-                pending = _settled(pending)
-                if slab == SLABS - 1:
-                    mbarrier.arrive(ring.empty.index(stage))
-                for part in gl.static_range(PARTS):
-                    product = (
-                        pending[part] * (a_scales[part] * w_scale) if SCALING == "block" else pending[part]
-                    )
-                    updated += (sums[slab * PARTS + part] + product,)
-            else:
-                updated += pending
-        if not PROMOTED:
-            updated = _settled(updated)
-            mbarrier.arrive(ring.empty.index(stage))
-        sums = updated
-        stage, phase = _advance(ring, stage, phase)
-
-    for part in gl.static_range(PARTS):
-        index = _pairs_axis(ring, part, sums[part])
-        pairs, rows = rows_at(job.order, job.top, first + index, index < count)
-        factors = pair_factors(terms, pairs, rows, index < count, SCALING == "row")
-        finished = ()
-        for slab in gl.static_range(SLABS):
-            column = _first_column(strip, CONSUMER, slab, SLABS, GATING)
-            w_rows = _slab_rows(job, column, slab, sums[part], GATING)
-            finished += (finish(sums[slab * PARTS + part], factors, terms, expert, w_rows, SCALING == "row"),)
-            if GATING is None:
-                values = activate(finished[slab], None, ACT) if ACT is not None else finished[slab]
-                _store(ring, job, out, values, first, count, column, part)
-        if GATING is not None:
-            _store(ring, job, out, activate(finished[0], finished[1], ACT), first, count, column, part)
-    return stage, phase
+def _pairs_axis(ring: _Ring, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """The index within the tile of each pair of a part."""
+    SIZE: gl.constexpr = ring.parts[PART].shape[1]
+    return PART * ring.parts[0].shape[1] + gl.arange(0, SIZE, LAYOUT)
 
 
 @gluon.jit
@@ -238,53 +136,171 @@ def _settled(pending: gl.tuple) -> tuple:
 
 
 @gluon.jit
+def _sum(
+    ring: _Ring,
+    job: _Job,
+    tile: gl.tuple,
+    sums: gl.tuple,
+    block_rows: gl.tuple,
+    cursor: gl.tuple,
+    CONSUMER: gl.constexpr,
+) -> tuple:
+    """Add a tile's products to `sums`, which go by slab and then part. `block_rows` is for block scales."""
+    expert, first, count, _ = tile
+    stage, phase = cursor
+    BK: gl.constexpr = ring.weights.shape[2]
+    SLABS: gl.constexpr = ring.weights.shape[0] // ring.full.shape[0] // CONSUMERS
+    PARTS: gl.constexpr = len(sums) // SLABS
+    # fp8 instructions keep about 14 bits of a sum, so each stage starts afresh and is added in fp32.
+    PROMOTED: gl.constexpr = ring.weights.dtype.is_fp8()
+    scale_rows = ()
+    for part in gl.static_range(PARTS if len(block_rows) else 0):
+        index = gl.minimum(_pairs_axis(ring, part, gl.SliceLayout(0, sums[part].type.layout)), count - 1)
+        scale_rows += (rows_at(job.order, job.top, first + index, index >= 0)[1][None, :] * (job.k // BK),)
+    for step in range(job.k // BK):
+        of_a, of_w, updated = (), (), ()
+        for part in gl.static_range(len(scale_rows)):
+            of_a += (gl.load(job.scales.a + step + scale_rows[part]),)
+        for slab in gl.static_range(len(block_rows)):
+            of_w += (gl.load(group_scales(job.scales, expert, block_rows[slab], step, "block")),)
+        mbarrier.wait(ring.full.index(stage), phase)
+        for slab in gl.static_range(SLABS):
+            weights, pending = ring.weights.index((stage * CONSUMERS + CONSUMER) * SLABS + slab), ()
+            for part in gl.static_range(PARTS):
+                right = ring.parts[part].index(stage).permute((1, 0))
+                start = _zeros(ring.parts[part]) if PROMOTED else sums[slab * PARTS + part]
+                pending += (warpgroup_mma(weights, right, start, use_acc=not PROMOTED, is_async=True),)
+            if PROMOTED:
+                pending = _settled(pending)
+                if slab == SLABS - 1:
+                    mbarrier.arrive(ring.empty.index(stage))
+                for part in gl.static_range(PARTS):
+                    product = pending[part] * (of_a[part] * of_w[slab]) if len(of_w) else pending[part]
+                    updated += (sums[slab * PARTS + part] + product,)
+            else:
+                updated += pending
+        if not PROMOTED:
+            updated = _settled(updated)
+            mbarrier.arrive(ring.empty.index(stage))
+        sums = updated
+        stage, phase = _advance(ring, stage, phase)
+    return sums, (stage, phase)
+
+
+@gluon.jit
+def _store(
+    ring: _Ring, job: _Job, tile: gl.tuple, values: gl.tensor, column: gl.tensor, PART: gl.constexpr
+) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
+    values = gl.convert_layout(values.to(job.out.dtype.element_ty), LAYOUT)
+    index = _pairs_axis(ring, PART, gl.SliceLayout(0, LAYOUT))[None, :]
+    columns = column + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
+    start = job.out + tile[1].to(gl.int64) * job.n
+    gl.store(start + (index * job.n + columns), values, (index < tile[2]) & (columns < job.n))
+
+
+@gluon.jit
+def _tile(
+    ring: _Ring,
+    job: _Job,
+    tile: gl.tuple,
+    cursor: gl.tuple,
+    CONSUMER: gl.constexpr,
+    PARTS: gl.constexpr,
+    SLABS: gl.constexpr,
+    GATING: gl.constexpr,
+    ACT: gl.constexpr,
+    SCALING: gl.constexpr,
+) -> tuple:
+    expert, first, count, strip = tile
+    sums, columns, block_rows, terms, factors = (), (), (), (), ()
+    for slab in gl.static_range(SLABS):
+        columns += (_first_column(strip, CONSUMER, slab, SLABS, GATING),)
+        for part in gl.static_range(PARTS):
+            sums += (_zeros(ring.parts[part]),)
+        if SCALING == "block":  # a slab lies within one block
+            block_rows += (weight_rows(gl.minimum(columns[slab], job.n - 1), slab, job.n, GATING),)
+        lanes = gl.minimum(
+            columns[slab] + gl.arange(0, SLAB, gl.SliceLayout(1, sums[0].type.layout)), job.n - 1
+        )
+        terms += (
+            row_terms(
+                job.scales, job.bias, expert, weight_rows(lanes, slab, job.n, GATING)[:, None], SCALING
+            ),
+        )
+    for part in gl.static_range(PARTS):  # one register each, until the sums are done
+        index = _pairs_axis(ring, part, gl.BlockedLayout([1], [32], [4], [0]))
+        pairs, rows = rows_at(job.order, job.top, first + index, index < count)
+        factors += (pair_factors(job.scales, job.routing, pairs, rows, index < count, SCALING),)
+
+    sums, cursor = _sum(ring, job, tile, sums, block_rows, cursor, CONSUMER)
+
+    for part in gl.static_range(PARTS):
+        spread, finished = (
+            gl.convert_layout(factors[part], gl.SliceLayout(0, sums[part].type.layout))[None, :],
+            (),
+        )
+        for slab in gl.static_range(SLABS):
+            values = finish(sums[slab * PARTS + part], spread, _laid_out(terms[slab], sums[part]))
+            if GATING is None:
+                _store(
+                    ring,
+                    job,
+                    tile,
+                    values if ACT is None else activate(values, None, ACT),
+                    columns[slab],
+                    part,
+                )
+            else:
+                finished += (values,)
+        if GATING is not None:
+            _store(ring, job, tile, activate(finished[0], finished[1], ACT), columns[0], part)
+    return cursor
+
+
+@gluon.jit
+def _laid_out(terms: gl.tuple, like: gl.tensor) -> tuple:
+    """The head and the tail hold a slab's rows in the same lanes, under layouts of different names."""
+    same = ()
+    for each in gl.static_range(len(terms)):
+        term = terms[each]
+        same += (gl.convert_layout(term, like.type.layout, assert_trivial=True) if len(term.shape) else term,)
+    return same
+
+
+@gluon.jit
 def _multiply(
     ring: _Ring,
     job: _Job,
-    terms: Terms,
-    out: gl.tensor,
     CONSUMER: gl.constexpr,
     SLABS: gl.constexpr,
     GATING: gl.constexpr,
     ACT: gl.constexpr,
     SCALING: gl.constexpr,
 ) -> None:
-    total = gl.load(job.tiles)
-    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    total, cursor = gl.load(job.tiles), (gl.to_tensor(0), gl.to_tensor(0))
     for work in range(gl.program_id(0), total * job.strips, gl.num_programs(0)):
         tile = locate(work, job.tiles, total, job.strips)
         if len(ring.parts) == 2 and tile[2] > ring.parts[0].shape[1]:
-            stage, phase = _tile(
-                ring, job, terms, out, tile, stage, phase, CONSUMER, 2, SLABS, GATING, ACT, SCALING
-            )
+            cursor = _tile(ring, job, tile, cursor, CONSUMER, 2, SLABS, GATING, ACT, SCALING)
         else:
-            stage, phase = _tile(
-                ring, job, terms, out, tile, stage, phase, CONSUMER, 1, SLABS, GATING, ACT, SCALING
-            )
+            cursor = _tile(ring, job, tile, cursor, CONSUMER, 1, SLABS, GATING, ACT, SCALING)
 
 
 @gluon.jit
 def hopper_projection(
     w: tma.tensor_descriptor,
-    a: gl.tensor,
+    a: gl.tuple,
     out: gl.tensor,
     tiles: gl.tensor,
     order: gl.tensor,
-    a_scale: gl.tensor,
-    w_scale: gl.tensor,
-    bias: gl.tensor,
-    routing: gl.tensor,
+    scales: gl.tuple,
+    bias: gl.tuple,
+    routing: gl.tuple,
     n: int,
     k: int,
     top: int,
-    a_row: int,
     w_row: int,
-    scale_expert: int,
-    scale_row: int,
-    scale_group: int,
-    bias_expert: int,
-    bias_kind: int,
-    routing_kind: int,
     HEAD: gl.constexpr,
     TAIL: gl.constexpr,
     SLABS: gl.constexpr,
@@ -306,30 +322,16 @@ def hopper_projection(
         gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
     )
     for stage in gl.static_range(STAGES):
-        mbarrier.init(
-            ring.full.index(stage), 1 + _WARPGROUP
-        )  # the TMA's byte count, and each thread's copies
+        mbarrier.init(ring.full.index(stage), 1 + _WARPGROUP)  # the TMA, and each thread's copies
         mbarrier.init(ring.empty.index(stage), CONSUMERS)
     strips = gl.cdiv(n, CONSUMERS * SLAB * (1 if GATING is not None else SLABS))
-    job = _Job(tiles, order, top, n, k, strips)
-    terms = Terms(
-        a_scale,
-        w_scale,
-        scale_expert,
-        scale_row,
-        scale_group,
-        bias,
-        bias_expert,
-        bias_kind,
-        routing,
-        routing_kind,
-    )
+    job = _Job(tiles, order, top, n, k, strips, out, scales, bias, routing)
     wait_for_inputs(DEPENDENT)
     gl.warp_specialize(
         [
-            (_multiply, (ring, job, terms, out, 0, SLABS, GATING, ACT, SCALING)),
-            (_multiply, (ring, job, terms, out, 1, SLABS, GATING, ACT, SCALING)),
-            (_load, (ring, job, a, a_row, w, w_row, SLABS, GATING)),
+            (_multiply, (ring, job, 0, SLABS, GATING, ACT, SCALING)),
+            (_multiply, (ring, job, 1, SLABS, GATING, ACT, SCALING)),
+            (_load, (ring, job, a, w, w_row, SLABS, GATING)),
         ],
         [4, 4],
         [REGISTERS, 504 - 2 * REGISTERS],

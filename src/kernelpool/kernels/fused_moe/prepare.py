@@ -6,23 +6,14 @@ import triton.language as tl
 from kernelpool.kernels.common import fp8, mxfp4
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.quantizing import amax, divide, largest, scale_of, to_eight_bits, to_mxfp4
-from kernelpool.kernels.fused_moe.routing import local_expert, sort_expert
+from kernelpool.kernels.fused_moe.routing import sort_expert
 
 
 @triton.jit
 def prepare(
-    ids: tl.tensor,
-    mask: tl.tensor,
-    order: tl.tensor,
-    places: tl.tensor,
-    spans: tl.tensor,
-    arrived: tl.tensor,
-    tiles: tl.tensor,
-    wide: int,
-    pairs: int,
-    listed: int,
-    e: int,
-    mask_step: int,
+    ids: tl.tuple,
+    mask: tl.tuple,
+    tables: tl.tuple,
     source: tl.tensor,
     given_scale: tl.tensor,
     target: tl.tensor,
@@ -44,13 +35,10 @@ def prepare(
     wait_for_inputs(DEPENDENT)
     block = tl.program_id(0)
     if ids is not None:
-        if block <= listed:
-            expert = local_expert(block, mask, mask_step, listed, e)
-            sort_expert(
-                block, expert, ids, wide, pairs, listed, order, places, spans, arrived, tiles, BM, LANES
-            )
+        if block <= ids.listed:
+            sort_expert(block, ids, mask, tables, BM, LANES)
             return
-        block -= listed + 1
+        block -= ids.listed + 1
     if source is not None:
         rows = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         source += rows * source_row

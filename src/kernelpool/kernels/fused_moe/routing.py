@@ -6,69 +6,60 @@ here a *place*; an expert's places are consecutive. It writes three tables:
 - `order[place]` is the pair;
 - `places[pair]` is the place, or -1;
 - `tiles` holds the number of tiles, and then each tile's expert, first place and number of places.
+
+The named tuple `ids` has the pointer `at`, whether it is `wide` (int64), the number of `pairs`, and how many
+experts are `listed` in the model and are here (`e`). `mask` points `at` its first entry's low byte.
 """
 
 import triton
 import triton.language as tl
 
+from kernelpool.kernels.common.matmul.kernel import banded
+
 TILE_WORDS = tl.constexpr(3)
 _CHUNK = tl.constexpr(512)  # experts looked at together
-_GROUP = tl.constexpr(8)  # tiles that walk the weights together, so that L2 serves all but the first
 
 
 @triton.jit
-def load_ids(
-    ids: tl.tensor, pairs: tl.tensor, live: tl.tensor, wide: tl.tensor, listed: tl.tensor
-) -> tl.tensor:
-    """int32 or, if `wide`, int64 ids. Those outside the `listed` experts, and dead lanes, become `listed`."""
-    if wide:
-        long = tl.load(ids.to(tl.pointer_type(tl.uint64)) + pairs, live, other=listed)
-        found = tl.minimum(long, listed.to(tl.uint64)).to(tl.int32)
+def load_ids(ids: tl.tuple, pairs: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Ids out of range, and dead lanes, become `ids.listed`."""
+    if ids.wide:
+        long = tl.load(ids.at.to(tl.pointer_type(tl.uint64)) + pairs, live, other=ids.listed)
+        found = tl.minimum(long, ids.listed.to(tl.uint64)).to(tl.int32)
     else:
-        short = tl.load(ids.to(tl.pointer_type(tl.uint32)) + pairs, live, other=listed)
-        found = tl.minimum(short, listed.to(tl.uint32)).to(tl.int32)
+        short = tl.load(ids.at.to(tl.pointer_type(tl.uint32)) + pairs, live, other=ids.listed)
+        found = tl.minimum(short, ids.listed.to(tl.uint32)).to(tl.int32)
     return found
 
 
 @triton.jit
-def local_expert(
-    id: tl.tensor, mask: tl.tensor, mask_step: tl.tensor, listed: tl.tensor, e: tl.tensor
-) -> tl.tensor:
-    """The index into the weights of the model's expert `id`, or -1. `mask` points to entries' low bytes."""
+def local_expert(id: tl.tensor, ids: tl.tuple, mask: tl.tuple) -> tl.tensor:
+    """The index into the weights of the model's expert `id`, or -1."""
     local = id
     if mask is not None:
         before = tl.zeros([_CHUNK], tl.int32)
         for start in range(0, id, _CHUNK):
             others = start + tl.arange(0, _CHUNK)
-            before += (tl.load(mask + others * mask_step, others < id, other=0) != 0).to(tl.int32)
-        local = tl.where(tl.load(mask + id * mask_step, id < listed, other=0) != 0, tl.sum(before), e)
-    return tl.where(local < e, local, -1)
+            before += (tl.load(mask.at + others * mask.step, others < id, other=0) != 0).to(tl.int32)
+        local = tl.where(
+            tl.load(mask.at + id * mask.step, id < ids.listed, other=0) != 0, tl.sum(before), ids.e
+        )
+    return tl.where(local < ids.e, local, -1)
 
 
 @triton.jit
 def sort_expert(
-    id: tl.tensor,
-    expert: tl.tensor,
-    ids: tl.tensor,
-    wide: tl.tensor,
-    pairs: tl.tensor,
-    listed: tl.tensor,
-    order: tl.tensor,
-    places: tl.tensor,
-    spans: tl.tensor,
-    arrived: tl.tensor,
-    tiles: tl.tensor,
-    BM: tl.constexpr,
-    LANES: tl.constexpr,
+    id: tl.tensor, ids: tl.tuple, mask: tl.tuple, tables: tl.tuple, BM: tl.constexpr, LANES: tl.constexpr
 ) -> None:
     """One block for each id up to `listed` itself, which stands for all that are out of range.
 
     Each block reads every id twice. That needs no word from the other blocks, so the sort is one launch.
     """
-    lanes = tl.arange(0, LANES)
+    order, places, spans, arrived, tiles = tables
+    expert, pairs, listed, lanes = local_expert(id, ids, mask), ids.pairs, ids.listed, tl.arange(0, LANES)
     own, lower = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
     for start in range(0, pairs, LANES):
-        found = load_ids(ids, start + lanes, start + lanes < pairs, wide, listed)
+        found = load_ids(ids, start + lanes, start + lanes < pairs)
         own += (found == id).to(tl.int32)
         lower += (found < id).to(tl.int32)
     first = tl.sum(lower)
@@ -81,7 +72,7 @@ def sort_expert(
     cursors = first + tl.cumsum(own, 0) - own
     for start in range(0, pairs, LANES):
         pair = start + lanes
-        mine = (load_ids(ids, pair, pair < pairs, wide, listed) == id) & (pair < pairs)
+        mine = (load_ids(ids, pair, pair < pairs) == id) & (pair < pairs)
         tl.store(order + cursors, pair, mine & (expert >= 0))
         tl.store(places + pair, tl.where(expert >= 0, cursors, -1), mine)
         cursors += mine.to(tl.int32)
@@ -113,11 +104,9 @@ def _list_tiles(spans: tl.tensor, listed: tl.tensor, tiles: tl.tensor, BM: tl.co
 @triton.jit
 def locate(work: tl.tensor, tiles: tl.tensor, total: tl.tensor, strips: tl.tensor) -> tuple:
     """The expert, first place, number of places and strip of weight rows of one of total * strips works."""
-    group = work // (_GROUP * strips) * _GROUP
-    size = tl.minimum(total - group, _GROUP)
-    within = work - group * strips
-    entry = tiles + 1 + (group + within % size) * TILE_WORDS
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), within // size
+    tile, strip = banded(work, total, strips)
+    entry = tiles + 1 + tile * TILE_WORDS
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), strip
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kernelpool.kernels.common.describe import ints, launch, next_pow2
+from kernelpool.kernels.common.describe import ints, launch, members, next_pow2
 from kernelpool.kernels.fused_moe.combine import combine
 from kernelpool.kernels.fused_moe.epilogue import FLOAT_KINDS
 from kernelpool.kernels.fused_moe.kind import Kind
@@ -27,25 +27,31 @@ def slots_for(top: int) -> int:
     return min(next_pow2(top), 8)
 
 
-def _float_kind(tensor: str) -> str:
-    return (
-        "".join(f"{number} if {tensor}.dtype == {name!r} else " for number, name in enumerate(FLOAT_KINDS))
-        + "0"
+def _floats(tensor: str) -> list[Arg]:
+    """What `epilogue.load_float` takes."""
+    kinds = "".join(
+        f"{number} if {tensor}.dtype == {name!r} else " for number, name in enumerate(FLOAT_KINDS)
     )
+    return [Arg("at", "*fp32", tensor), *ints(kind=kinds + "0")]
 
 
-def id_args(kind: Kind) -> list[Arg]:
+def _steps(tensor: str, *axes: str) -> list[Arg]:
+    return [Arg(name, "i64", f"{tensor}.stride{axis}") for axis, name in enumerate(axes)]
+
+
+def routing_args() -> list[Arg]:
+    return members("routing", _floats("topk_weight"))
+
+
+def id_args() -> list[Arg]:
+    sizes = [*ints("e", listed=LISTED, pairs=PAIRS), Arg("wide", "i32", "topk_ids.dtype == 'int64'")]
+    return members("ids", [Arg("at", "*int32", "topk_ids"), *sizes])
+
+
+def mask_args(kind: Kind) -> list[Arg]:
     size = "8 if expert_mask.dtype == 'int64' else 4 if expert_mask.dtype == 'int32' else 1"
-    return [
-        *pointer("ids", "int32", "topk_ids"),
-        *pointer("mask", "uint8", "expert_mask", when=kind.masked),
-        *ints(
-            "e",
-            listed=LISTED,
-            wide="topk_ids.dtype == 'int64'",
-            mask_step=f"expert_mask.stride0 * ({size})" if kind.masked else 0,
-        ),
-    ]
+    args = [Arg("at", "*uint8", "expert_mask"), *ints(wide=True, step=f"expert_mask.stride0 * ({size})")]
+    return members("mask", args) if kind.masked else []
 
 
 @dataclass(frozen=True)
@@ -80,47 +86,42 @@ class Projection:
         return ("x.stride0", "x.stride1") if self.is_first else ("i", "1")
 
     @property
-    def a_strides(self) -> tuple[str, str]:
-        return (self.k, "1") if self.kind.quantises else self.source_strides
-
-    @property
     def rows(self) -> str:
         return self.pick("t", PAIRS)
 
     @property
     def constants(self) -> dict[str, Constant]:
         kind = self.kind
-        return {"SCALING": kind.scaling, "GATING": kind.gating if self.is_first else None, "ACT": kind.act if self.is_first else None}
+        return {
+            "SCALING": kind.scaling,
+            "GATING": kind.gating if self.is_first else None,
+            "ACT": kind.act if self.is_first else None,
+        }
 
     def strips(self, bn: int) -> str:
         """How many tiles of `bn` weight rows cover an expert."""
         return f"cdiv({self.n}, {bn // 2 if self.is_first and self.kind.gated else bn})"
 
-    def args(self, out: str) -> list[Arg]:
-        """Those of `epilogue.Terms`, the activations, the output and the sizes."""
+    def args(self, out: str | None) -> list[Arg]:
+        """The activations, the workspace `out`, the sizes, and the named tuples of `epilogue`."""
         kind, scale, bias = self.kind, f"{self.w}_scale", self.pick("bias1", "bias2")
-        axes = ("scale_expert", "scale_row", "scale_group")
-        steps = {name: f"{scale}.stride{axis}" if kind.scaling else "0" for axis, name in enumerate(axes)}
-        return [
-            *pointer("a", kind.a_dtype, self.source + "_quantised" * kind.quantises),
-            *pointer("out", kind.x_dtype, out),
-            *pointer("a_scale", "fp32", f"{self.source}_scales", when=kind.scaling in ("row", "block")),
-            *pointer("w_scale", "uint8" if kind.scaling == "mx" else "fp32", scale, when=kind.scaling),
-            *pointer("bias", "fp32", bias, when=kind.bias),
-            *pointer("routing", "fp32", "topk_weight", when=self.is_first and kind.weight_first),
-            *ints("top", n=self.n, k=self.k, routing_kind=_float_kind("topk_weight")),
-            *ints(bias_kind=_float_kind(bias) if kind.bias else 0),
-            *ints(wide=True, bias_expert=f"{bias}.stride0" if kind.bias else 0, **steps),
-        ]
+        row, column = (self.k, "1") if kind.quantises else self.source_strides
+        a = Arg("at", f"*{kind.a_dtype}", self.source + "_quantised" * kind.quantises)
+        args = members("a", [a, *ints(wide=True, row=row, column=column)])
+        args += [*pointer("out", kind.x_dtype, out), *ints("top", n=self.n, k=self.k)]
+        if kind.scaling:
+            tables = pointer("a", "fp32", f"{self.source}_scales", when=kind.scaling != "mx")
+            tables += pointer("w", "uint8" if kind.scaling == "mx" else "fp32", scale)
+            args += members("scales", [*tables, *_steps(scale, "expert", "row", "group")])
+        if kind.bias:
+            args += members("bias", [*_floats(bias), *_steps(bias, "expert")])
+        return args + (routing_args() if self.is_first and kind.weight_first else [])
 
-    def strided_args(self) -> list[Arg]:
-        """The weights, and the operands' strides, for kernels that load through pointers."""
-        (a_row, a_column), w = self.a_strides, self.w
-        steps = {"w_expert": f"{w}.stride0", "w_row": f"{w}.stride1", "w_column": f"{w}.stride2"}
-        return [
-            *pointer("w", self.kind.w_dtype, w),
-            *ints(wide=True, a_row=a_row, a_column=a_column, **steps),
-        ]
+    def weights(self) -> list[Arg]:
+        """For kernels that load them through pointers."""
+        return members(
+            "w", [*pointer("at", self.kind.w_dtype, self.w), *_steps(self.w, "expert", "row", "column")]
+        )
 
     def table_args(self) -> list[Arg]:
         return [*pointer("tiles", "int32", "tiles"), *pointer("order", "int32", "order", when=self.is_first)]
@@ -145,7 +146,11 @@ class Projection:
         if sort_into:
             blocks.append(f"{LISTED} + 1")
             tables = ("order", "places", "spans", "arrived", "tiles")
-            args += [*id_args(kind), *ints(pairs=PAIRS), *(Arg(name, "*int32", name) for name in tables)]
+            args += [
+                *id_args(),
+                *mask_args(kind),
+                *(Arg(f"tables.{name}", "*int32", name) for name in tables),
+            ]
             # Few lanes keep the registers low for the blocks that quantise.
             constants |= {
                 "BM": sort_into,
@@ -193,9 +198,9 @@ def sorted_manifest(
         [
             *pointer("y", kind.x_dtype, "y"),
             *pointer("places", "int32", "places"),
-            *pointer("routing", "fp32", "topk_weight", when=not kind.weight_first),
+            *([] if kind.weight_first else routing_args()),
             *pointer("out", kind.x_dtype, "out"),
-            *ints("d", "top", routing_kind=_float_kind("topk_weight")),
+            *ints("d", "top"),
             *ints(wide=True, out_row="out.stride0", out_column="out.stride1"),
         ],
         {"SLOTS": slots, "BD": bd},

@@ -25,7 +25,7 @@ def kernel(
         return launch(
             tiled_projection,
             [f"{likely_tiles} * {projection.strips(bn)}"],
-            [*args, *projection.strided_args()],
+            [*args, *projection.weights()],
             {**projection.constants, "BM": bm, "BN": bn, "BK": bk, "Q": projection.kind.q},
             warps=8 if bm * bn > 4 * _SUMS_PER_WARP else 4,
             stages=stages,
@@ -55,9 +55,14 @@ def _shapes(bm: int, kind: Kind, target: Target) -> list[tuple[int, int, int, in
     """A tile's pairs; then, for each projection, its weight rows and a step's bytes of activations."""
     is_decoded = kind.decode or kind.scaling == "mx"
     if bm <= 32:
-        return [(bm, 64, 256, 64, 256), (bm, 128, 256, 128, 256), (bm, 64, 512, 128, 128)][
-            : 2 if is_decoded else 3
+        shapes = [
+            (64, 256, 64, 256),
+            (128, 256, 128, 256),
+            (64, 512, 128, 128),
+            (32, 512, 256, 128),
+            (64, 128, 64, 128),
         ]
+        return [(bm, *shape) for shape in shapes[: 2 if is_decoded else None]]
     if target.vendor == "nvidia" and not is_decoded and not kind.quantises and bm == 128:
         return [(bm, 256, 128, 256, 128), (bm, 128, 128, 128, 128), (64, 128, 128, 128, 128)]
     return [(bm, 128, 128, 128, 128), (64, 64, 128, 64, 128), (32, 128, 256, 128, 128)]

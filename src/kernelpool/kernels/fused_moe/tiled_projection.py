@@ -5,35 +5,31 @@ import triton.language as tl
 
 from kernelpool.kernels.common import fp8, mxfp4
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.fused_moe.epilogue import Terms, activate, finish, pair_factors, weight_rows
+from kernelpool.kernels.common.matmul.kernel import accumulate
+from kernelpool.kernels.fused_moe.epilogue import (
+    activate,
+    finish,
+    group_scales,
+    pair_factors,
+    row_terms,
+    weight_rows,
+)
 from kernelpool.kernels.fused_moe.routing import locate, rows_at
 
 
 @triton.jit
 def tiled_projection(
-    a: tl.tensor,
-    w: tl.tensor,
+    a: tl.tuple,
+    w: tl.tuple,
     out: tl.tensor,
     tiles: tl.tensor,
     order: tl.tensor,
-    a_scale: tl.tensor,
-    w_scale: tl.tensor,
-    bias: tl.tensor,
-    routing: tl.tensor,
+    scales: tl.tuple,
+    bias: tl.tuple,
+    routing: tl.tuple,
     n: int,
     k: int,
     top: int,
-    a_row: int,
-    a_column: int,
-    w_expert: int,
-    w_row: int,
-    w_column: int,
-    scale_expert: int,
-    scale_row: int,
-    scale_group: int,
-    bias_expert: int,
-    bias_kind: int,
-    routing_kind: int,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -45,18 +41,6 @@ def tiled_projection(
 ) -> None:
     """The grid is sized for a likely number of tiles, and its blocks come round again for any more."""
     wait_for_inputs(DEPENDENT)
-    terms = Terms(
-        a_scale,
-        w_scale,
-        scale_expert,
-        scale_row,
-        scale_group,
-        bias,
-        bias_expert,
-        bias_kind,
-        routing,
-        routing_kind,
-    )
     COLUMNS: tl.constexpr = BN // 2 if GATING is not None else BN
     total, strips = tl.load(tiles), tl.cdiv(n, COLUMNS)
     for work in tl.range(tl.program_id(0), total * strips, tl.num_programs(0), disable_licm=True):
@@ -70,45 +54,39 @@ def tiled_projection(
             weight_rows(columns, half, n, GATING),
             weight_rows(tl.minimum(columns, n - 1), half, n, GATING),
         )
-        factors = pair_factors(terms, pairs, rows, index < count, SCALING == "row")
+        factors = pair_factors(scales, routing, pairs, rows, index < count, SCALING)
+        terms = row_terms(scales, bias, expert, in_range, SCALING)
 
-        left = w + expert * w_expert + w_rows * w_row
-        right = a + rows * a_row
+        left, right = w.at + expert * w.expert + w_rows * w.row, a.at + rows * a.row
         sums = tl.zeros([BN, BM], tl.int32 if Q == "int8" else tl.float32)
         for step in range(tl.cdiv(k, BK)):
             depth = step * BK + tl.arange(0, BK)
-            x = tl.load(right + depth[:, None] * a_column, (index < count) & (depth < k)[:, None], other=0.0)
+            x = tl.load(right + depth[:, None] * a.column, (index < count) & (depth < k)[:, None], other=0.0)
             if SCALING == "mx":
                 stored = step * (BK // 2) + tl.arange(0, BK // 2)[None, :]
                 groups = step * (BK // 32) + tl.arange(0, BK // 32)[None, :]
-                data = tl.load(left + stored * w_column, (columns < n) & (stored < k // 32 * 16), other=0)
-                scales = w_scale + expert * scale_expert + in_range * scale_row + groups * scale_group
-                weights = mxfp4.decode(data, tl.load(scales, groups < k // 32, other=0))
+                data = tl.load(left + stored * w.column, (columns < n) & (stored < k // 32 * 16), other=0)
+                exponents = tl.load(
+                    group_scales(scales, expert, in_range, groups, SCALING), groups < k // 32, other=0
+                )
+                weights = mxfp4.decode(data, exponents)
                 if x.dtype == tl.float16:
                     x, low = mxfp4.split_fp16(x)
                     sums = tl.dot(weights, low, sums)
-                sums = tl.dot(weights, x, sums)
             else:
                 weights = tl.load(
-                    left + depth[None, :] * w_column, (columns < n) & (depth < k)[None, :], other=0.0
+                    left + depth[None, :] * w.column, (columns < n) & (depth < k)[None, :], other=0.0
                 )
                 weights, x = fp8.operand(weights, Q), fp8.operand(x, Q)
-                if SCALING == "block":
-                    of_x = tl.load(a_scale + rows * tl.cdiv(k, BK) + step, index < count, other=0.0)
-                    of_w = tl.load(
-                        w_scale + expert * scale_expert + in_range // BK * scale_row + step * scale_group
-                    )
-                    sums += tl.dot(weights, x) * of_w * of_x
-                else:
-                    sums = tl.dot(
-                        weights,
-                        x,
-                        sums,
-                        max_num_imprecise_acc=min(BK, 128) if x.dtype.is_fp8() else None,
-                        out_dtype=sums.dtype,
-                    )
+            if SCALING == "block":
+                of_x = tl.load(scales.a + rows * tl.cdiv(k, BK) + step, index < count, other=0.0)
+                sums += (
+                    tl.dot(weights, x) * tl.load(group_scales(scales, expert, in_range, step, SCALING)) * of_x
+                )
+            else:
+                sums = accumulate(weights, x, sums)
 
-        values = finish(sums, factors, terms, expert, in_range, SCALING == "row")
+        values = finish(sums, factors, terms)
         if GATING is not None:
             gate, up = values.reshape(BN // 16, 2, 8, BM).permute(0, 2, 3, 1).reshape(COLUMNS, BM, 2).split()
             values = activate(gate, up, ACT)
