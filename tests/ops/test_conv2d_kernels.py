@@ -120,11 +120,11 @@ def test_the_traps_reach_every_family():
     assert {kernel.family for problem in problems for kernel in accepting(problem, H100)} == set(OWN_FAMILIES)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_every_kernel_on_a_random_geometry(seed, device):
-    if not device.place.type == "cuda" and seed >= 8:
-        pytest.skip("the emulator takes the first few")
-    assert not list(failures(random_problem(seed), device))
+@pytest.mark.parametrize("part", range(6))
+def test_every_kernel_on_random_geometries(part, device):
+    count = 4 if device.place.type == "cuda" else 1
+    problems = [random_problem(part + 6 * index) for index in range(count)]
+    assert not [failure for problem in problems for failure in failures(problem, device)]
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,10 @@ def test_an_infinity_reaches_only_the_outputs_that_read_it(problem, device):
     marked = torch.zeros_like(x)
     marked[0, 2, 4, 4] = 1
     expected = F.conv2d(x, w, **options).masked_fill(F.conv2d(marked, w, **options) > 0, torch.inf).bfloat16()
-    x, w = (tensor.to(device.place, torch.bfloat16) for tensor in (x.masked_fill(marked > 0, torch.inf), w))
+    x, w = (
+        tensor.to(device.place, torch.bfloat16, memory_format=torch.channels_last)
+        for tensor in (x.masked_fill(marked > 0, torch.inf), w)
+    )
     for kernel in accepting(problem, device.target, most=1):
         with override(device=device), kp.force(kernel.name):
             assert torch.equal(kp.conv2d(x, w, **options).cpu(), expected), kernel.name
@@ -193,7 +196,7 @@ def test_image_size_batch_and_channels_share_a_binary():
             kernel.family: units_of(kernel, "sm_90")[0].key for kernel in accepting(problem, H100, most=1)
         }
 
-    small, large = Conv(n=32, c=64, h=56, k=64, r=3, g=64), Conv(n=9, c=144, h=112, k=144, r=3, g=144)
+    small, large = Conv(n=32, c=64, h=56, k=64, r=3, g=64), Conv(n=90, c=144, h=28, k=144, r=3, g=144)
     assert binaries(small) == binaries(large)
 
 

@@ -4,7 +4,7 @@ The padded images are laid end to end as one line of *places*, so a tap is a fix
 tile's places and their halo are staged in shared memory, 64 channels at a time, and each tap's product
 starts at another row of that one matrix. Wide images are first cut into strips, to keep the halo small.
 
-Blocks are persistent. One warpgroup multiplies. The other copies, in *steps* of one filter row, and writes out.
+Blocks are persistent. One warpgroup multiplies; the other copies, in *steps* of a filter row, and writes.
 """
 
 from collections.abc import Iterator
