@@ -41,7 +41,9 @@ def amax(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def scale_of(amax_bits: tl.tensor, Q: tl.constexpr) -> tl.tensor:
     """The fp32 scale of a group: 1 if it is all zero, and NaN if it holds an infinity or a NaN."""
-    scale = tl.maximum(tl.div_rn(amax_bits.to(tl.float32, bitcast=True), largest(Q)), 2.0**-126)
+    scale = tl.maximum(
+        _quotient(amax_bits.to(tl.float32, bitcast=True), largest(Q), 1 / largest(Q)), 2.0**-126
+    )
     return tl.where(amax_bits == 0, 1.0, tl.where(amax_bits < _INFINITY_BITS, scale, float("nan")))
 
 
@@ -51,11 +53,14 @@ def divide(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
     The quotient must be finite, as it is under the scale of `scale_of`.
     """
-    inverse = tl.div_rn(1.0, scale)
+    return tl.where(scale == scale, _quotient(x, scale, 1.0 / scale), 0.0)
+
+
+@triton.jit
+def _quotient(x: tl.tensor, divisor: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """A product, corrected by its exact remainder. In this form the correction keeps the sign of a zero."""
     estimate = x * inverse
-    # In this form the correction keeps the sign of a zero.
-    excess = tl.fma(estimate, scale, x * -1.0)
-    return tl.where(scale == scale, tl.fma(excess, inverse * -1.0, estimate), 0.0)
+    return tl.fma(tl.fma(estimate, divisor, x * -1.0), inverse * -1.0, estimate)
 
 
 @triton.jit
@@ -97,12 +102,18 @@ def to_mxfp4(x: tl.tensor, ROUND_UP: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     is_finite = amax_bits < _INFINITY_BITS
     # 6 is 1.5 * 4, so rounding amax / 6 up carries from any fraction above a half.
     exponent = tl.maximum(((amax_bits + (0x3FFFFF if ROUND_UP else 0)) >> 23) - 2, 0)
-    scaled = groups * ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, :, None]
-    # The code is concave and piecewise linear in the magnitude, so it is the least of its pieces.
-    size = tl.abs(scaled)
-    code = tl.minimum(size * 2.0 + _ROUNDER, size + (_ROUNDER + 2))
-    code = tl.minimum(code, tl.minimum(size * 0.5 + (_ROUNDER + 4), _ROUNDER + 7))
-    code = (code.to(tl.int32, bitcast=True) & 7) | ((groups.to(tl.int32, bitcast=True) >> 28) & 8)
+    # A code is the sum of three ramps, over 0 to 2, 2 to 4 and 4 to 6, of which at most one is fractional.
+    size = tl.abs(groups)
+    halving = tl.maximum((253 - exponent) << 23, 1 << 22).to(tl.float32, bitcast=True)[:, :, None]
+    code = _ramp(size * halving) * 4.0 + _ROUNDER
+    code += _ramp(size * halving - 1.0) * 2.0
+    code += _ramp(size * halving - 2.0)
+    code = code.to(tl.int32, bitcast=True) | ((groups.to(tl.int32, bitcast=True) >> 28) & 8)
     even, odd = code.reshape(ROWS, K // 32, 16, 2).split()
     data = tl.where(is_finite[:, :, None], even + odd * 16, 0).to(tl.uint8)
     return data.reshape(ROWS, K // 2), tl.where(is_finite, exponent, 255).to(tl.uint8)
+
+
+@triton.jit
+def _ramp(value: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(value, 0.0), 1.0)

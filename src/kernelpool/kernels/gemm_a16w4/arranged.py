@@ -5,9 +5,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelpool.kernels.common import mxfp4
-from kernelpool.kernels.common.describe import ints, launch, pointers, vectorisable
-from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
-from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands, strides
+from kernelpool.kernels.common.dependent import wait_for_inputs
+from kernelpool.kernels.common.describe import ints, launch, pointers
+from kernelpool.kernels.gemm_a16w4.operands import Operands, strides
 from kernelpool.manifest import Launch
 
 _GROUPS = 32  # for each block

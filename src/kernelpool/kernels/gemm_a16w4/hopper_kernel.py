@@ -82,6 +82,12 @@ def _columns(tile: gl.tensor, INDEX: gl.constexpr, WIDTH: gl.constexpr) -> gl.te
 
 
 @gluon.jit
+def _release(ring: _Ring, slot: gl.tensor) -> None:
+    debug_barrier()  # one thread speaks for the team
+    mbarrier.arrive(ring.empty.index(gl.maximum(slot, 0)), pred=slot >= 0)
+
+
+@gluon.jit
 def _multiply(ring: _Ring, work: _Work, PART: gl.constexpr, PARTS: gl.constexpr) -> gl.tensor:
     """One team's sum. PARTS divides the stages, so each stage is always the same team's."""
     STAGES: gl.constexpr = ring.w.shape[0]
@@ -90,6 +96,8 @@ def _multiply(ring: _Ring, work: _Work, PART: gl.constexpr, PARTS: gl.constexpr)
     GROUPS: gl.constexpr = ring.x.shape[2] // 32
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BM, 16])
     WORDS: gl.constexpr = gl.DotOperandLayout(0, MMA, 1)
+    # Teams overlap with each other, and lack the registers to decode one chunk beside another in flight.
+    IN_FLIGHT: gl.constexpr = 1 if PARTS == 1 else 0
     row = gl.minimum(work.w_row + gl.arange(0, BN, gl.SliceLayout(1, WORDS))[:, None], work.n - 1)
     scale_rows = work.w_scale + row * work.w_scale_stride0
     # Beyond K both operands are zero, so the last scale may as well repeat.
@@ -118,10 +126,11 @@ def _multiply(ring: _Ring, work: _Work, PART: gl.constexpr, PARTS: gl.constexpr)
             )
             right = ring.x.index(slot).slice(chunk * _CHUNK, _CHUNK, 1).permute((1, 0))
             running = warpgroup_mma(left, right, running, is_async=True)
-            running = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(running,)))
-            if chunk == 0:
-                debug_barrier()  # every warp of the team is now done with its step before
-                mbarrier.arrive(ring.empty.index(gl.maximum(spent, 0)), pred=spent >= 0)
+            running = warpgroup_mma_init(warpgroup_mma_wait(IN_FLIGHT, deps=(running,)))
+            if IN_FLIGHT and chunk == 0:
+                _release(ring, spent)
+        if not IN_FLIGHT:
+            _release(ring, slot)
         wraps = slot + PARTS >= STAGES
         spent, slot, parity = slot, gl.where(wraps, PART, slot + PARTS), parity ^ wraps.to(gl.int32)
     return warpgroup_mma_wait(0, deps=(running,))

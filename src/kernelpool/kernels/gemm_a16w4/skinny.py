@@ -15,7 +15,6 @@ from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
 from kernelpool.kernels.common.describe import (
     Parameters,
-    cdiv,
     has_dependent_launch,
     ints,
     launch,
@@ -28,7 +27,6 @@ from kernelpool.kernels.gemm_a16w4.operands import (
     MXFP4,
     Operands,
     in_words,
-    scale_args,
     size_args,
     strides,
     word_args,

@@ -10,7 +10,6 @@ from kernelpool.kernels.common import mxfp4, split_k
 from kernelpool.kernels.common.describe import (
     Parameters,
     cdiv,
-    ints,
     lanes_of,
     launch,
     next_pow2,
@@ -20,7 +19,7 @@ from kernelpool.kernels.common.describe import (
     vectorisable,
 )
 from kernelpool.kernels.common.matmul.kernel import banded
-from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands, size_args, strides
+from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands, size_args
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.target import Target
@@ -181,7 +180,7 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
         for bm, bn, bk in tilings[: 1 if target.arch == "sm_90" else None]:
             tiles = cdiv(problem.m, bm) * cdiv(problem.n, bn)
             most = max(min(2 * target.cus // tiles, problem.k // (2 * bk), 8), 1)
-            warps = 8 if bm * bn > 128 * lanes_of(target) or lanes_of(target) == 32 and bm >= 64 else 4
+            warps = 8 if bm * bn > 128 * lanes_of(target) or (lanes_of(target) == 32 and bm >= 64) else 4
             for split in dict.fromkeys((most, cdiv(most, 2))):
                 yield {
                     "bm": bm,

@@ -1,0 +1,200 @@
+"""The two MXFP4 GEMMs, against ml_dtypes' own e2m1 and e8m0."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import kernelpool as kp
+from kernelpool.problem import parse_problem
+from kernelpool.runtime import catalogue
+from kernelpool.runtime.choose import why_not
+from kernelpool.runtime.device import device_at
+from kernelpool.runtime.settings import local
+from kernelpool.tuner.gate import Gate
+
+GPU_FAMILIES = ["skinny", "hopper", "tiled"]
+
+
+def decoded(data, scale):
+    codes = np.stack([data.cpu().numpy() & 15, data.cpu().numpy() >> 4], -1).reshape(*scale.shape, 32)
+    factors = scale.cpu().numpy().view(ml_dtypes.float8_e8m0fnu).astype(float)
+    values = codes.view(ml_dtypes.float4_e2m1fn).astype(float) * factors[..., None]
+    return torch.from_numpy(values).flatten(-2).to(data.device)
+
+
+def operand(*shape, place="cpu"):
+    """Sums of their products are exact in fp32."""
+    *rows, k = shape
+    data = torch.randint(256, (*rows, k // 2), dtype=torch.uint8, device=place)
+    return data, torch.randint(126, 129, (*rows, k // 32), dtype=torch.uint8, device=place)
+
+
+def integers(*shape, place="cpu", dtype=torch.bfloat16):
+    return torch.randint(-3, 4, shape, device=place).to(dtype)
+
+
+def surrounded(values, before, after):
+    """The values as a view of a wider tensor whose other bytes are all ones: NaN, as a float or a scale."""
+    whole = values.new_empty((*values.shape[:-1], before + values.shape[-1] + after))
+    whole.view(torch.uint8).fill_(255)
+    return whole[..., before : before + values.shape[-1]].copy_(values)
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(found, expected.to(found.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def check_shapes(place, cases, margins):
+    torch.manual_seed(0)
+    for index, (m, n, k) in enumerate(cases):
+        margin, dtype = margins[index % len(margins)], torch.float16 if index % 3 == 2 else torch.bfloat16
+        w, w_scale = operand(n, k, place=place)
+        weights = decoded(w, w_scale).T
+        w, w_scale = kp.prepack(w) if index % 2 else surrounded(w, *margin), surrounded(w_scale, 1, 2)
+        x, bias = integers(m, k, place=place, dtype=dtype), integers(n, place=place, dtype=dtype)
+        out = surrounded(x.new_zeros(m, n), *margin)
+        assert kp.gemm_a16w4(surrounded(x, *margin), w, w_scale, bias, out=out) is out
+        assert_same(out, x.double() @ weights + bias)
+        assert out._base.isnan().sum() == out._base.numel() - out.numel()
+        x, x_scale = operand(m, k, place=place)
+        found = kp.gemm_a4w4(
+            surrounded(x, *margin), w, surrounded(x_scale, 2, 1), w_scale, out_dtype=torch.float32
+        )
+        assert_same(found, decoded(x, x_scale) @ weights)
+
+
+def check_every_code_and_scale(place, m=8):
+    """Row e of w has every code, at every place in a group, under the scale byte e. x picks single values."""
+    codes = (torch.arange(16)[:, None] + torch.arange(32)).flatten() % 16
+    w = (codes[0::2] | codes[1::2] << 4).to(place, torch.uint8).repeat(256, 1)
+    w_scale = torch.arange(256, device=place).to(torch.uint8)[:, None].repeat(1, 16)
+    w[253:255] &= 0x99  # larger codes would be beyond fp32
+    picks = torch.eye(512, device=place)[torch.randperm(512)[:m]]
+    for packed in (w, kp.prepack(w)):
+        for dtype, size in ((torch.bfloat16, 1.0), (torch.float16, 2.0**-24), (torch.float16, 2047.0)):
+            x = (size * picks).to(dtype)
+            assert_same(kp.gemm_a16w4(x, packed, w_scale), x.double() @ decoded(w, w_scale).T)
+
+
+def test_awkward_shapes_and_layouts(place):
+    check_shapes(place, [(1, 1, 32), (3, 67, 352), (17, 40, 96), (70, 101, 160)], [(0, 0), (16, 16), (1, 2)])
+
+
+def test_every_code_under_every_scale(place):
+    check_every_code_and_scale(place, 16)
+
+
+@pytest.mark.parametrize("arch", ["gfx950"])
+def test_native_instructions_agree_at_the_ends_of_the_scales(arch):
+    with kp.emulate(arch):
+        check_every_code_and_scale("cpu", 16)
+        check_shapes("cpu", [(3, 67, 352)], [(0, 0)])
+
+
+def forced(family):
+    if not catalogue.runs_on("a16w4", family, device_at(torch.device("cuda", 0)).target):
+        pytest.skip(f"{family} does not run on this GPU")
+    return kp.force(family)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", GPU_FAMILIES)
+def test_each_family_on_awkward_shapes(family):
+    rows = (1, 7, 3, 16) if family == "skinny" else (1, 33, 7, 300)
+    with forced(family):
+        check_shapes("cuda", zip(rows, (1, 264, 101, 520), (32, 2880, 1184, 4128), strict=True), [(16, 16)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", GPU_FAMILIES)
+def test_each_family_on_every_code_and_scale(family):
+    with forced(family):
+        check_every_code_and_scale("cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", ["m=5 n=200 k=4128", "m=40 n=264 k=2080 w_layout=paired"])
+def test_every_kernel_passes_the_gate(sizes):
+    problem, device = parse_problem("a16w4", sizes), device_at(torch.device("cuda", 0))
+    gate = Gate(problem, device)
+    for kernel in catalogue.kernels_for(problem, device.target):
+        if not why_not(kernel, gate.site, local.settings):
+            gate.check(kernel)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", GPU_FAMILIES)
+def test_weights_past_2_to_the_31_bytes(family):
+    n, k = (1 << 18) + 64, 1 << 14
+    w, w_scale = operand(n, k, place="cuda")
+    x = integers(2, k, place="cuda")
+    with forced(family):
+        assert_same(kp.gemm_a16w4(x, w, w_scale)[:, -80:], x.double() @ decoded(w[-80:], w_scale[-80:]).T)
+
+
+def test_leading_dimensions_and_torchs_own_dtypes(place):
+    (x, x_scale), (w, w_scale) = operand(2, 3, 64, place=place), operand(5, 64, place=place)
+    expected = decoded(x, x_scale) @ decoded(w, w_scale).T
+    typed = [t.view(torch.float4_e2m1fn_x2) for t in (x, w)] + [
+        t.view(torch.float8_e8m0fnu) for t in (x_scale, w_scale)
+    ]
+    assert_same(kp.gemm_a4w4(*typed), expected)
+    swapped = [t.transpose(0, 1) if t.ndim == 3 else t for t in typed]
+    assert_same(kp.gemm_a4w4(*swapped), expected.transpose(0, 1))
+    wide = decoded(x, x_scale).bfloat16()
+    assert_same(kp.gemm_a16w4(wide.transpose(0, 1), typed[1], typed[3]), expected.transpose(0, 1))
+    assert_same(kp.gemm_a16w4(wide[0, 0], w, w_scale), expected[0, 0])
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 32), (3, 0, 32), (3, 4, 0)])
+def test_empty_sizes(place, shape):
+    m, n, k = shape
+    (x, x_scale), (w, w_scale), bias = (
+        operand(m, k, place=place),
+        operand(n, k, place=place),
+        integers(n, place=place),
+    )
+    for weights in (w, kp.prepack(w)):
+        assert_same(kp.gemm_a4w4(x, weights, x_scale, w_scale), torch.zeros(m, n, device=place))
+        assert_same(kp.gemm_a16w4(integers(m, k, place=place), weights, w_scale, bias), bias.expand(m, n))
+
+
+def test_gradients_reach_x_and_the_bias():
+    w, w_scale = operand(5, 64)
+    x, bias, gradient = integers(2, 3, 64).requires_grad_(), integers(5).requires_grad_(), integers(2, 3, 5)
+    kp.gemm_a16w4(x, kp.prepack(w), w_scale, bias).backward(gradient)
+    assert_same(x.grad, gradient.double() @ decoded(w, w_scale))
+    assert_same(bias.grad, gradient.sum((0, 1)))
+
+
+def test_compiles_whole_with_a_dynamic_row_count():
+    w, w_scale = kp.prepack(*operand(8, 64))
+
+    def layers(x):
+        data, scale = kp.quantize(x, "mxfp4")
+        return kp.gemm_a4w4(data, w, scale, w_scale) + kp.gemm_a16w4(x, w, w_scale)
+
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")
+    for x in (integers(3, 64), integers(7, 64)):
+        assert_same(compiled(x), layers(x))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "named"),
+    [
+        ({"x": torch.zeros(2, 64)}, TypeError, "x must be"),
+        ({"x": integers(2, 32)}, ValueError, "differ in K"),
+        ({"w": torch.zeros(4, 32, dtype=torch.int8)}, TypeError, "w must be"),
+        ({"w": torch.zeros(4, 24, dtype=torch.uint8)}, ValueError, "multiple of 32"),
+        ({"w": torch.zeros(1, 4, 32, dtype=torch.uint8)}, ValueError, "w must be"),
+        ({"w": None}, TypeError, "w must be"),
+        ({"w_scale": torch.ones(4, 2)}, TypeError, "w_scale must be"),
+        ({"w_scale": torch.ones(2, 4, dtype=torch.uint8)}, ValueError, "w_scale must have shape"),
+        ({"bias": integers(3)}, ValueError, "bias must have shape"),
+    ],
+)
+def test_bad_arguments_are_named(change, error, named):
+    w, w_scale = operand(4, 64)
+    with pytest.raises(error, match=named):
+        kp.gemm_a16w4(**{"x": integers(2, 64), "w": w, "w_scale": w_scale, **change})
