@@ -32,7 +32,7 @@ CARDS = (
 
 
 def visible_xcds(arch: str, sku: str, cus: int) -> int:
-    """A partition has its share of the dies. A card that is not listed is taken for its architecture's first."""
+    """A partition has its share of the dies. An unlisted card is taken for its architecture's first."""
     kin = [card for card in CARDS if card.arch == arch]
     card = next((card for card in kin if card.name == sku), kin[0] if kin else None)
     return max(1, min(card.xcds, round(cus * card.xcds / card.cus))) if card else 1

@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from kernelpool.build import build
-from kernelpool.emulator import emulated_device
+from kernelpool.emulator import EmulatorFault, emulated_device
 from kernelpool.isa import codeobject
 from kernelpool.manifest import Arg, Manifest, Source, Workspace, codec
 from kernelpool.manifest.matcher import refusal
@@ -32,6 +32,7 @@ FOLDERS = {
     "f4gemm": ("gfx950", "w_layout=shuffled w_scale_layout=shuffled x_scale_layout=shuffled"),
 }
 SLOT_BYTES = 16
+UNSHUFFLED = "f4gemm_bf16_per1x32Fp4_noBpreShuffle_256x256.co"
 TRUNCATING = ("i8gemm", "fp8gemm_blockscale")
 BINARIES = [
     path
@@ -80,18 +81,28 @@ def test_manifest_passes_the_gate(folder, m, n, k):
     gate.check(manifest)
 
 
-@pytest.mark.parametrize("path", BINARIES, ids=lambda path: path.stem)
-def test_every_binary_is_exact_on_small_integers(path):
+def run_binary(path, extra_rows):
+    """Its output on small integers, and the exact result."""
     folder, (rows, columns) = path.parent.name, map(int, re.findall(r"_(\d+)x(\d+)", path.stem)[-1])
     manifest, (arch, fields) = adapted(manifest_of(folder), path, rows, columns), FOLDERS[folder]
     fields += " w_layout=shuffled" * ("bshuffle" in path.stem)
-    if "noBpreShuffle" in path.stem:
+    if path.name == UNSHUFFLED:
         fields = fields.removeprefix("w_layout=shuffled")
     op, device = op_named(manifest.op), emulated_device(arch)
-    problem = parse_problem(op.name, f"m={rows + 3} n={2 * columns} k=1280 {fields}")
+    problem = parse_problem(op.name, f"m={rows + extra_rows} n={2 * columns} k=1280 {fields}")
     call = op.example(problem, Data("cpu", exact=True))
     plan = plan_of(manifest, build(manifest, arch), site_of(op, call, device.target), device)
-    expected = op.reference(*call.flat)[0].value.float()
-    if folder in TRUNCATING:
+    return run_plan(plan, call)[0], op.reference(*call.flat)[0].value.float()
+
+
+@pytest.mark.parametrize("path", BINARIES, ids=lambda path: path.stem)
+def test_every_binary_is_exact_on_small_integers(path):
+    out, expected = run_binary(path, 0 if path.name == UNSHUFFLED else 3)
+    if path.parent.name in TRUNCATING:
         expected = (expected.view(torch.int32) & -0x10000).view(torch.float32)
-    assert torch.equal(run_plan(plan, call)[0], expected.bfloat16())
+    assert torch.equal(out, expected.bfloat16())
+
+
+def test_the_binary_that_never_bounds_its_stores_is_caught_on_a_ragged_m():
+    with pytest.raises(EmulatorFault, match=r"buffer_store.* is outside every buffer"):
+        run_binary(Path(AITER, "hsa/gfx950/f4gemm", UNSHUFFLED), 3)

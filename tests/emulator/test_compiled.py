@@ -4,11 +4,11 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from emulator import triton_samples as samples
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from emulator import triton_samples as samples
 from kernelpool.emulator import DEFAULT_BUDGET
 from kernelpool.emulator.launch import Function, Geometry
 from kernelpool.emulator.memory import Buffer

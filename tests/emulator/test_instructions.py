@@ -5,8 +5,8 @@ import struct
 
 import numpy as np
 import pytest
-
 from emulator.assembly import run, run_on_registers, width_of
+
 from kernelpool.target import AMD_ARCHS
 
 WORD = 0xFFFFFFFF
@@ -51,7 +51,9 @@ CDNA = {
     "v_mul_hi_i32 v1, v1, v2": lambda a, b, c: signed(a) * signed(b) >> 32,
     "v_mad_i32_i24 v1, v1, v2, v3": lambda a, b, c: signed(a, 24) * signed(b, 24) + c,
     "v_mul_hi_u32_u24 v1, v1, v2": lambda a, b, c: (a & 0xFFFFFF) * (b & 0xFFFFFF) >> 32,
-    "v_mad_i64_i32 v[2:3], vcc, v1, v2, -5; v_mov_b32 v1, v3": lambda a, b, c: signed(a) * signed(b) - 5 >> 32,
+    "v_mad_i64_i32 v[2:3], vcc, v1, v2, -5; v_mov_b32 v1, v3": lambda a, b, c: (
+        signed(a) * signed(b) - 5 >> 32
+    ),
     "v_add_co_u32 v1, vcc, v1, v2; v_addc_co_u32 v1, vcc, 0, v3, vcc": lambda a, b, c: c + (a + b >> 32),
     "v_sub_co_u32 v1, vcc, v1, v2; v_subbrev_co_u32 v1, vcc, 0, v3, vcc": lambda a, b, c: c - (a < b),
     "v_add_u32 v1, v1, v2 clamp": lambda a, b, c: min(a + b, WORD),
@@ -67,15 +69,21 @@ CDNA = {
     "v_ffbh_i32 v1, v1": lambda a, b, c: 32 - max(signed(a), ~signed(a)).bit_length() if 0 < a < WORD else -1,
     "v_bfrev_b32 v1, v1": lambda a, b, c: int(f"{a:032b}"[::-1], 2),
     "v_med3_i32 v1, v1, v2, v3": lambda *values: sorted(map(signed, values))[1],
-    "v_dot4_i32_i8 v1, v1, v2, v3": lambda a, b, c: c + sum(signed(a >> i, 8) * signed(b >> i, 8) for i in (0, 8, 16, 24)),
+    "v_dot4_i32_i8 v1, v1, v2, v3": lambda a, b, c: (
+        c + sum(signed(a >> i, 8) * signed(b >> i, 8) for i in (0, 8, 16, 24))
+    ),
     # The older 16-bit instructions clear the other half, and the newer keep it.
     "v_add_u16 v1, v2, v3": lambda a, b, c: b + c & 0xFFFF,
     "v_mad_u16 v1, v2, v3, 1": lambda a, b, c: a & ~0xFFFF | b * c + 1 & 0xFFFF,
     "v_mad_u16 v1, v2, v3, 1 op_sel:[1,0,0,1]": lambda a, b, c: a & 0xFFFF | (b >> 16) * c + 1 << 16,
-    "v_pk_sub_i16 v1, v1, v2 op_sel:[1,0] op_sel_hi:[0,1]": lambda a, b, c: (a >> 16) - b & 0xFFFF | a - (b >> 16) << 16,
-    "v_add_u32_sdwa v1, sext(v2), v3 dst_sel:BYTE_2 dst_unused:UNUSED_PRESERVE src0_sel:BYTE_1 src1_sel:WORD_1":
-        lambda a, b, c: a & ~0xFF0000 | ((b >> 8) + (c >> 16) & 255) << 16,
-    "v_mov_b32_sdwa v1, sext(v2) dst_sel:WORD_0 dst_unused:UNUSED_SEXT src0_sel:BYTE_3": lambda a, b, c: signed(b >> 24, 8),
+    "v_pk_sub_i16 v1, v1, v2 op_sel:[1,0] op_sel_hi:[0,1]": lambda a, b, c: (
+        (a >> 16) - b & 0xFFFF | a - (b >> 16) << 16
+    ),
+    "v_add_u32_sdwa v1, sext(v2), v3 dst_sel:BYTE_2 dst_unused:UNUSED_PRESERVE"
+    " src0_sel:BYTE_1 src1_sel:WORD_1": lambda a, b, c: a & ~0xFF0000 | ((b >> 8) + (c >> 16) & 255) << 16,
+    "v_mov_b32_sdwa v1, sext(v2) dst_sel:WORD_0 dst_unused:UNUSED_SEXT src0_sel:BYTE_3": lambda a, b, c: (
+        signed(b >> 24, 8)
+    ),
     "v_cmpx_lt_i32 vcc, v1, v2; v_mov_b32 v1, v3": lambda a, b, c: c if signed(a) < signed(b) else a,
     "s_set_gpr_idx_on 2, gpr_idx(SRC0); v_mov_b32 v1, v1; s_set_gpr_idx_off": lambda a, b, c: c,
     scalar("s_addc_u32 s1, s1, s2"): lambda a, b, c: flagged(a + b + c % 2, a + b + c % 2 > WORD),
@@ -87,7 +95,7 @@ CDNA = {
     scalar("s_cmpk_lt_u32 s1, 0x8000"): lambda a, b, c: flagged(a, a < 0x8000),
     scalar("s_bfe_i32 s1, s1, 0x90005"): lambda a, b, c: flagged(field(a, 5, 9), field(a, 5, 9)),
     scalar("s_lshl_b32 s1, s1, s2"): lambda a, b, c: flagged(a << b % 32, a << b % 32 & WORD),
-}  # fmt: skip
+}
 RDNA = {
     "v_dual_mov_b32 v1, v2 :: v_dual_mov_b32 v2, v1; v_sub_nc_u32 v1, v1, v2": lambda a, b, c: b - a,
     "v_maxmin_u32 v1, v1, v2, v3": lambda a, b, c: min(max(a, b), c),
@@ -127,10 +135,15 @@ def test_integer_instruction(arch, body, reference):
         ("v_mul_f32 v1, 0.5, v1", (2.0**-126,), 0, 0),
         ("v_cvt_pkrtz_f16_f32 v1, v1, v2", (1e9, -1.0009), 0xBC007BFF, 3),
         ("v_cvt_pk_fp8_f32 v1, v2, v3", (0.0, 1.0, 1e3), 0x8040, 3),
-        ("s_setreg_imm32_b32 hwreg(HW_REG_MODE, 23, 1), 1; v_cvt_pk_fp8_f32 v1, v2, v3", (0.0, 1.0, 1e3), 0x7F40, 3),
+        (
+            "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 23, 1), 1; v_cvt_pk_fp8_f32 v1, v2, v3",
+            (0.0, 1.0, 1e3),
+            0x7F40,
+            3,
+        ),
         ("v_cvt_f16_f32 v1, v1; v_fma_mix_f32 v1, v1, v2, 1.0 op_sel_hi:[1,0,0]", (3.0, 5.0), bits_of(16), 3),
     ],
-)  # fmt: skip
+)
 def test_float_instruction(body, inputs, expected, denormals):
     found = run_on_registers("gfx942", body, *map(bits_of, inputs), float_denorm_mode_32=denormals)
     assert (found[0] == expected).all()
@@ -141,20 +154,26 @@ def test_float_instruction(body, inputs, expected, denormals):
     [
         ("v_mov_b32_dpp v1, v5 row_shl:3", np.where(LANES % 16 < 13, LANES + 3, 99)),
         ("v_mov_b32_dpp v1, v5 row_shr:1 bound_ctrl:1", np.where(LANES % 16, LANES - 1, 0)),
-        ("v_mov_b32_dpp v1, v5 row_ror:1 bank_mask:1", np.where(LANES % 16 < 4, LANES // 16 * 16 + (LANES + 15) % 16, 99)),
-        ("s_bitset0_b32 exec_lo, 4; v_mov_b32_dpp v1, v5 wave_ror:1", np.where(LANES // 2 == 2, 99, np.roll(LANES, 1))),
+        (
+            "v_mov_b32_dpp v1, v5 row_ror:1 bank_mask:1",
+            np.where(LANES % 16 < 4, LANES // 16 * 16 + (LANES + 15) % 16, 99),
+        ),
+        (
+            "s_bitset0_b32 exec_lo, 4; v_mov_b32_dpp v1, v5 wave_ror:1",
+            np.where(LANES // 2 == 2, 99, np.roll(LANES, 1)),
+        ),
         ('ds_swizzle_b32 v1, v5 offset:swizzle(BITMASK_PERM,"01pip")', LANES & 0b100111 ^ 0b01010),
         ("v_mbcnt_lo_u32_b32 v1, -1, 0; v_mbcnt_hi_u32_b32 v1, -1, v1", LANES),
         ("ds_write_b32 v2, v2; v_mov_b32 v3, 1; ds_add_rtn_u32 v1, v2, v3", LANES),
     ],
-)  # fmt: skip
+)
 def test_movement_between_lanes(body, expected):
     assert run_on_registers("gfx942", body, 99, shared=4)[0].tolist() == expected.tolist()
 
 
-def test_a_buffer_range_cuts_between_dwords_and_ignores_the_scalar_offset():
+def test_a_buffer_range_cuts_between_dwords_and_counts_the_scalar_offset():
     body = """
-        s_mov_b32 s32, 24; s_mov_b32 s33, 0x20000; s_mov_b64 s[4:5], s[30:31]; s_mov_b64 s[6:7], s[32:33]
+        s_mov_b32 s32, 40; s_mov_b32 s33, 0x20000; s_mov_b64 s[4:5], s[30:31]; s_mov_b64 s[6:7], s[32:33]
         buffer_load_dwordx4 v[8:11], v0, s[4:7], 16 offen; s_waitcnt 0
         v_mov_b32 v1, v8; v_mov_b32 v2, v9; v_mov_b32 v3, v10; v_mov_b32 v4, v11
     """

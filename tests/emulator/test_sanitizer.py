@@ -6,9 +6,9 @@ import re
 import numpy as np
 import pytest
 import torch
+from emulator.assembly import run, run_on_registers
 
 import kernelpool as kp
-from emulator.assembly import run, run_on_registers
 from kernelpool.build import Built
 from kernelpool.emulator import EmulatorFault, emulated_device
 from kernelpool.isa import codeobject
@@ -38,21 +38,45 @@ def tiled_gemm(arch):
 @pytest.mark.parametrize(
     ("body", "instruction", "cause"),
     [
-        (f"{ADDRESS}; global_store_dword v0, v0, s[4:5] offset:1", "global_store", "offset 253 of the nearest, data"),
-        (f"{ADDRESS}; global_load_dword v1, v0, s[4:5] offset:-4", "global_load", "load of 4 bytes .* outside"),
-        (f"{RESOURCE}; buffer_store_dword v0, v0, s[4:7], 4 offen", "buffer_store", "outside every buffer"),
+        (
+            f"{ADDRESS}; global_store_dword v0, v0, s[4:5] offset:1",
+            "global_store",
+            "offset 253 of the nearest, data",
+        ),
+        (
+            f"{ADDRESS}; global_load_dword v1, v0, s[4:5] offset:-4",
+            "global_load",
+            "load of 4 bytes .* outside",
+        ),
+        (
+            f"{RESOURCE}; s_mov_b32 s6, 260; buffer_store_dword v0, v0, s[4:7], 4 offen",
+            "buffer_store",
+            "outside every buffer",
+        ),
         (f"{ADDRESS}; global_atomic_add v0, v0, s[4:5] offset:2", "global_atomic", "not aligned"),
-        ("v_mov_b32 v1, 0; global_store_dword v1, v0, s[0:1]", "global_store", "the arguments, which is read-only"),
+        (
+            "v_mov_b32 v1, 0; global_store_dword v1, v0, s[0:1]",
+            "global_store",
+            "the arguments, which is read-only",
+        ),
         (f"{ADDRESS}; ds_write_b32 v0, v0 offset:4", "ds_write", "LDS offset 256 are outside its 256 bytes"),
         ("scratch_store_dword off, v0, off", "scratch_store", "outside its 0 bytes"),
         ("s_load_dword s4, s[0:1], 0; s_add_u32 s5, s4, 1", "s_add_u32", "s4 is used before"),
         # Scalar loads return in any order.
-        ("s_load_dword s4, s[0:1], 0; s_load_dword s5, s[0:1], 4; s_waitcnt lgkmcnt(1); v_mov_b32 v1, s4", "v_mov", "s4"),
-        (f"{ADDRESS}; ds_read_b32 v1, v0; s_waitcnt vmcnt(0); v_mov_b32 v2, v1", "v_mov", "v1 is used before"),
+        (
+            "s_load_dword s4, s[0:1], 0; s_load_dword s5, s[0:1], 4; s_waitcnt lgkmcnt(1); v_mov_b32 v1, s4",
+            "v_mov",
+            "s4",
+        ),
+        (
+            f"{ADDRESS}; ds_read_b32 v1, v0; s_waitcnt vmcnt(0); v_mov_b32 v2, v1",
+            "v_mov",
+            "v1 is used before",
+        ),
         (f"{ADDRESS}; global_load_dword v1, v0, s[4:5]; v_mov_b32 v1, 0", "v_mov", "v1 is used before"),
         (
-            f"{ADDRESS}; global_load_dword v1, v0, s[4:5]; global_load_dword v2, v0, s[4:5]; s_waitcnt vmcnt(1)"
-            "; v_mov_b32 v3, v1; v_not_b32 v3, v2",
+            f"{ADDRESS}; global_load_dword v1, v0, s[4:5]; global_load_dword v2, v0, s[4:5]"
+            "; s_waitcnt vmcnt(1); v_mov_b32 v3, v1; v_not_b32 v3, v2",
             "v_not",
             "v2 is used before",
         ),
@@ -69,7 +93,7 @@ def tiled_gemm(arch):
         ("s_trap 2", "s_trap", "trapped"),
         ("again: s_branch again", "s_branch", "budget of 10000 instructions"),
     ],
-)  # fmt: skip
+)
 def test_fault_names_its_instruction(body, instruction, cause):
     with pytest.raises(
         EmulatorFault, match=rf"^k at 0x[0-9a-f]+, `{re.escape(instruction)}[^`]*`: .*{cause}"

@@ -20,8 +20,8 @@ DEFAULT_BUDGET = 2_000_000
 def emulate(target: str | Target, *, budget: int = DEFAULT_BUDGET) -> AbstractContextManager[None]:
     """Run this thread's calls on CPU tensors as the binaries of an AMD GPU, such as "gfx942" or "MI300A".
 
-    `EmulatorFault` is raised for an access outside the call's buffers, a register that is used before its load
-    was waited for, an unknown instruction, and a wave that runs more than `budget` instructions.
+    `EmulatorFault` is raised for an access outside the call's buffers, a register that is used before its
+    load was waited for, an unknown instruction, and a wave that runs more than `budget` instructions.
     """
     from kernelpool.runtime.settings import override
 

@@ -4,7 +4,7 @@ from kernelpool.errors import DriverError
 
 
 class EmulatorFault(DriverError):
-    """A kernel did something wrong or unknown. The message names the kernel, the address and the instruction."""
+    """A kernel did something wrong or unknown. The message names it, the address and the instruction."""
 
 
 class Stop(Exception):

@@ -73,7 +73,7 @@ class Buffer:
 
     @cached_property
     def content(self) -> Bytes:
-        return Bytes(np.frombuffer((ctypes.c_char * self.size).from_address(self.start), np.uint8))
+        return Bytes(np.ctypeslib.as_array((ctypes.c_uint8 * self.size).from_address(self.start)))
 
 
 class Memory:

@@ -1,4 +1,4 @@
-"""Which loads are still in flight. Their data arrives at once here, so this is what notices a missing wait."""
+"""Which loads are still in flight. Their data arrives at once here, so only this notices a missing wait."""
 
 from collections.abc import Iterable
 from enum import IntEnum

@@ -70,7 +70,7 @@ def _count(text: str, source: str) -> int:
 
 
 def _cards_in(slot: str, sysfs: Path) -> Iterator[Card]:
-    """Any function of the slot will do: torch does not give the function, and partitions have made-up ones."""
+    """Any function of the slot will do: torch does not give it, and partitions have made-up ones."""
     for folder in sorted(sysfs.glob(f"bus/pci/devices/{slot}.*")):
         vendor, device, revision = (_hexadecimal(folder / name) for name in ("vendor", "device", "revision"))
         if vendor == _AMD_VENDOR:

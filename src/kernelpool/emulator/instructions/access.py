@@ -15,8 +15,14 @@ from kernelpool.emulator.statement import Operand, Statement
 from kernelpool.emulator.waves import Waves
 
 _WIDTHS = {
-    **{"ubyte": "u8", "sbyte": "i8", "byte": "b8", "ushort": "u16", "sshort": "i16", "short": "b16"},
-    **{"dword": "b32", **{f"dwordx{n}": f"b{32 * n}" for n in (2, 3, 4, 8, 16)}},
+    "ubyte": "u8",
+    "sbyte": "i8",
+    "byte": "b8",
+    "ushort": "u16",
+    "sshort": "i16",
+    "short": "b16",
+    "dword": "b32",
+    **{f"dwordx{n}": f"b{32 * n}" for n in (2, 3, 4, 8, 16)},
 }
 _ATOMICS: dict[str, Function] = {
     "add": np.add,
@@ -95,7 +101,7 @@ def unpacker(operand: Operand, width: Width) -> io.Writer:
     dtype = f"{'i' if width.signed else 'u'}{width.size}"
 
     def unpack(w: Waves, data: np.ndarray) -> None:
-        value = data.view(dtype)[..., 0].astype(np.uint32)
+        value: np.ndarray = data.view(dtype)[..., 0].astype(np.uint32)
         if width.half:
             value = w.v[operand.index, w.at] & 0xFFFF0000 >> shift | (value & 0xFFFF) << shift
         write(w, value)

@@ -1,5 +1,6 @@
 """Turns a row of the ALU tables into a step, in any of its encodings: VOP3, SDWA, DPP, packed or dual."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -20,6 +21,7 @@ from kernelpool.emulator.statement import Operand, Statement
 from kernelpool.emulator.waves import Waves
 
 _OPERATIONS = SCALAR | VECTOR
+_SATURATING = re.compile(r"v_(pk_)?(add|sub|subrev)_[iu](16|32)")
 Typed = list[tuple[Operand, str]]
 
 
@@ -194,7 +196,7 @@ def _choose_halves(statement: Statement, results: Typed, sources: Typed) -> None
             sources[place] = replace(operand, half="h"), kind
     result, kind = results[0]
     # CDNA's older 16-bit instructions, those of one or two sources, clear the other half of their result.
-    is_newer = has_selects or (len(sources) == 3 and not statement.name.count("legacy"))
+    is_newer = has_selects or (len(sources) == 3 and "legacy" not in statement.name)
     if result.file == "v" and not result.half and (is_newer or not statement.machine.is_cdna):
         results[0] = replace(result, half="lh"[highs[len(sources)]]), kind
 
@@ -205,10 +207,9 @@ def _with_output_modifiers(statement: Statement, function: Function, kind: str) 
         if clamps:
             return lambda *values: np.fmin(np.fmax(function(*values) * scale, 0), 1)
         return function if scale == 1 else lambda *values: function(*values) * scale
-    if statement.name.startswith(("v_add_", "v_sub_", "v_subrev_", "v_pk_add_", "v_pk_sub_")):
-        if "_co_" not in statement.name and statement.flag("clamp"):
-            limits = np.iinfo(DTYPES[kind])
-            return lambda *values: np.clip(function(*map(math.wide, values)), limits.min, limits.max)
+    if _SATURATING.fullmatch(statement.name) and statement.flag("clamp"):
+        limits = np.iinfo(DTYPES[kind])
+        return lambda *values: np.clip(function(*map(math.wide, values)), limits.min, limits.max)
     return function
 
 

@@ -127,7 +127,7 @@ def half_toward_zero(a: Array) -> Array:
     return nearest.view(np.uint16) - (np.abs(nearest.astype(np.float32)) > np.abs(a)).astype(np.uint16)
 
 
-_ORDERED = {
+_ORDERED: dict[str, Function] = {
     "lt": np.less,
     "eq": np.equal,
     "le": np.less_equal,

@@ -106,7 +106,7 @@ def _jump(statement: Statement, how: str) -> Step:
 
     def step(w: Waves) -> None:
         if how != "getpc":
-            w.pc[w.at] = read(w)[:, 0] - w.image if read else statement.target
+            w.pc[w.at] = read(w)[:, 0] - w.image if read else statement.target or 0
         if link:
             link(w, np.full((1, 1), w.image + statement.end))
 

@@ -115,7 +115,8 @@ def _swap_rows(statement: Statement, size: str) -> Step:
     write_first, write_second = map(io.words_writer, statement.operands)
     lane = np.arange(64)
     is_upper, partner = lane & int(size) != 0, lane ^ int(size)
-    statement.flag("bound_ctrl"), statement.flag("fi")  # they matter only to inactive lanes
+    for modifier in ("bound_ctrl", "fi"):  # they matter only to inactive lanes
+        statement.flag(modifier)
 
     def step(w: Waves) -> None:
         if (w.lanes != w.lanes[:, partner]).any():

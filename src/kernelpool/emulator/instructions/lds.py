@@ -138,8 +138,8 @@ def _swizzle(statement: Statement) -> Step:
     ]
     lane = np.arange(statement.machine.width)
     if mode == "BITMASK_PERM":  # from the top bit down: set to 0, set to 1, preserve or invert
-        bits = [{"0": 0, "1": ~0, "p": lane, "i": ~lane}[how] & 16 >> i for i, how in enumerate(arguments[0])]
-        sources = sum(bits, lane & 32)
+        choices = {"0": lane & 0, "1": lane | 31, "p": lane, "i": ~lane}
+        sources = sum((choices[how] & 16 >> i for i, how in enumerate(arguments[0])), lane & 32)
     elif mode in _SWIZZLES:
         sources = _SWIZZLES[mode](lane, *map(int, arguments))
     else:

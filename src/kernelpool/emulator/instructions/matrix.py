@@ -28,7 +28,7 @@ def _factor(statement: Statement, operand: Operand, kind: str, size: int) -> io.
         rows = np.ascontiguousarray(runs).reshape(waves, size, -1)
         if values is None:
             return (rows & _XF32_BITS if kind == "xf32" else rows).view(np.float32)
-        codes = rows.view(np.uint16 if bits_of(kind) == 16 else np.uint8)
+        codes: np.ndarray = rows.view(np.uint16 if bits_of(kind) == 16 else np.uint8)
         return values.take(nibbles(codes) if kind == "fp4" else codes)
 
     return factor

@@ -63,7 +63,10 @@ def _scratch(statement: Statement, operands: Sequence[Operand], offset: int) -> 
 
 
 def _buffer(statement: Statement, operands: Sequence[Operand], offset: int) -> Locator:
-    """The range check is on the index or, with none, on the vector and immediate offsets. Never the scalar."""
+    """The range check is on the index or, with none, on the whole offset.
+
+    The manuals leave the scalar offset out of it. AMD's simulator, which was checked on chips, counts it.
+    """
     is_cdna, address = statement.machine.is_cdna, operands[0]
     index = io.raw_reader(statement, address) if is_cdna and statement.flag("idxen") else None
     last = replace(address, index=address.index + address.count - 1, count=1)
@@ -80,7 +83,7 @@ def _buffer(statement: Statement, operands: Sequence[Operand], offset: int) -> L
             raise Unsupported("swizzled buffers, or this kind of range check")
         addresses = ((high & 0xFFFF) << 32 | low) + scalar(w) + offsets
         if not index:
-            return Place(w.memory, addresses, w.lanes, records - offsets)
+            return Place(w.memory, addresses, w.lanes, records - offsets - scalar(w))
         strides = high >> 16 & 0x3FFF
         if not strides.all():
             raise Unsupported("an index into a buffer that has no stride")

@@ -62,7 +62,7 @@ def _exponent(a: Array) -> Array:
 
 
 def _div_scale(a: Array, denominator: Array, numerator: Array) -> tuple[Array, Array]:
-    """Scales an operand of a division away from the denormals, and says if the quotient must be scaled back."""
+    """Scales an operand of a division away from the denormals, and says if the quotient needs scaling."""
     is_huge = _exponent(numerator) - _exponent(denominator) >= 96
     tiny_inverse = np.abs(1 / double(denominator)) < _TINY
     tiny_quotient = np.abs(double(numerator) / denominator) < _TINY
@@ -115,6 +115,30 @@ def _shifted_bytes(low: int, high: int) -> Function:
     return pack
 
 
+def _widening_rows(t: str) -> list[Row]:
+    """`t` is "u" or "i"."""
+    return [
+        (f"mul_{t}32", f"{t}24", f"{t}32", lambda a, b: _low24(a) * _low24(b)),
+        (f"mul_hi_{t}32", f"{t}24", f"{t}32", lambda a, b: math.high_product(_low24(a), _low24(b))),
+        (f"mad_{t}32", f"{t}24", f"{t}32", lambda a, b, c: _low24(a) * _low24(b) + c),
+        (f"mad_{t}32", f"{t}16", f"{t}32 = T T {t}32", lambda a, b, c: wide(a) * b + c),
+        (f"mad_{t}64", f"{t}32", f"{t}64 mask = T T {t}64", _mad64),
+        (f"cvt_{t}32", f"{t}16", f"{t}32 = T", math.same),
+        (f"cvt_{t}16", "f16", f"{t}16 = T", math.to_integer(DTYPES[f"{t}16"].type)),
+        (f"cvt_pk_{t}16", f"{t}32", "b32 = T T", _clipped_pair(f"{t}16")),
+        (f"dot4_{t}32", f"{t}8", f"{t}32 = b32 b32 {t}32", dot(f"{t}8", f"{t}8")),
+        (f"dot2_{t}32", f"{t}16", f"{t}32 = b32 b32 {t}32", dot(f"{t}16", f"{t}16")),
+    ]
+
+
+def _dot_rows(t: str) -> list[Row]:
+    return [
+        ("dot2_f32", t, "f32 = Tx2 Tx2 f32", dot(t, t)),
+        ("dot2c_f32 dot2acc_f32", t, "f32 = Tx2 Tx2 f32@0", dot(t, t)),
+        (f"dot2_{t}", t, "T = Tx2 Tx2 T", dot(t, t)),
+    ]
+
+
 _ROWS: list[Row] = [
     ("mov accvgpr_read accvgpr_write accvgpr_mov", "b16 b32 b64", "", math.same),
     ("swap", "b16 b32", "T T = T@1 T@0", lambda a, b: (a, b)),
@@ -134,22 +158,8 @@ _ROWS: list[Row] = [
     ("mul_lo", "u16 u32", "", np.multiply),
     ("mul_hi", "u32 i32", "", math.high_product),
     ("mad mad_legacy", "u16 i16", "", lambda a, b, c: a * b + c),
-    *(
-        row
-        for t in "ui"
-        for row in [
-            (f"mul_{t}32", f"{t}24", f"{t}32", lambda a, b: _low24(a) * _low24(b)),
-            (f"mul_hi_{t}32", f"{t}24", f"{t}32", lambda a, b: math.high_product(_low24(a), _low24(b))),
-            (f"mad_{t}32", f"{t}24", f"{t}32", lambda a, b, c: _low24(a) * _low24(b) + c),
-            (f"mad_{t}32", f"{t}16", f"{t}32 = T T {t}32", lambda a, b, c: wide(a) * b + c),
-            (f"mad_{t}64", f"{t}32", f"{t}64 mask = T T {t}64", _mad64),
-            (f"cvt_{t}32", f"{t}16", f"{t}32 = T", math.same),
-            (f"cvt_{t}16", "f16", f"{t}16 = T", math.to_integer(DTYPES[f"{t}16"].type)),
-            (f"cvt_pk_{t}16", f"{t}32", "b32 = T T", _clipped_pair(f"{t}16")),
-            (f"dot4_{t}32", f"{t}8", f"{t}32 = b32 b32 {t}32", dot(f"{t}8", f"{t}8")),
-            (f"dot2_{t}32", f"{t}16", f"{t}32 = b32 b32 {t}32", dot(f"{t}16", f"{t}16")),
-        ]
-    ),
+    *_widening_rows("u"),
+    *_widening_rows("i"),
     ("min", _INTEGERS, "", np.minimum),
     ("max", _INTEGERS, "", np.maximum),
     ("min3", _NUMBERS, "", lambda a, b, c: smaller(smaller(a, b), c)),
@@ -214,15 +224,8 @@ _ROWS: list[Row] = [
     ("cvt_pk_f16", "f32", "b32 = T T", _packed("f16")),
     ("cvt_pk_bf16", "f32", "b32 = T T", _packed("bf16")),
     ("pack_b32", "f16", "b32 = T T", math.pair),
-    *(
-        row
-        for t in ("f16", "bf16")
-        for row in [
-            ("dot2_f32", t, "f32 = Tx2 Tx2 f32", dot(t, t)),
-            ("dot2c_f32 dot2acc_f32", t, "f32 = Tx2 Tx2 f32@0", dot(t, t)),
-            (f"dot2_{t}", t, "T = Tx2 Tx2 T", dot(t, t)),
-        ]
-    ),
+    *_dot_rows("f16"),
+    *_dot_rows("bf16"),
     ("dot4c_i32", "i8", "i32 = b32 b32 i32@0", dot("i8", "i8")),
     *(
         (f"cmp_{name}", f"{_NUMBERS} u64 i64 f64", "mask = T T", test)
