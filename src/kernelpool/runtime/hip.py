@@ -19,7 +19,7 @@ class HipDriver(NativeDriver):
         "cuThreadExchangeStreamCaptureMode": "hipThreadExchangeStreamCaptureMode",
         "cuModuleLoadData": "hipModuleLoadData",
         "cuModuleGetFunction": "hipModuleGetFunction",
-        "cuMemsetD8Async_v2": "hipMemsetD8Async",
+        "cuMemsetD8Async": "hipMemsetD8Async",
         "cuStreamGetCaptureInfo_v2": "hipStreamGetCaptureInfo_v2",
         "cuMemAlloc_v2": "hipMalloc",
         "cuStreamCreate": "hipStreamCreateWithFlags",

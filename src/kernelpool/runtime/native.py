@@ -72,7 +72,7 @@ class NativeDriver(Driver):
             return self._functions[image, entry]
 
     def zero(self, address: int, size: int, stream: int) -> None:
-        self.call("cuMemsetD8Async_v2", c_void_p(address), 0, c_size_t(size), c_void_p(stream))
+        self.call("cuMemsetD8Async", c_void_p(address), 0, c_size_t(size), c_void_p(stream))
 
     def kept_zero(self, size: int, stream: int) -> int:
         # The default stream cannot be captured.
