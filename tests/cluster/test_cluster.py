@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,10 +14,11 @@ from kernelpool.store import winners
 
 pytest.importorskip("ray")
 
-ON_LOOPBACK_ALONE = {
+ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray finds its address by connecting a socket to 8.8.8.8
     "RAY_AUTH_MODE": "token",
+    "OMP_WAIT_POLICY": "PASSIVE",
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",
 }
@@ -31,7 +33,7 @@ def start(tmp_path, monkeypatch):
             "HOME": tmp_path,  # where Ray keeps the cluster's token
             "KERNELPOOL_HOME": tmp_path / "head",
         }
-        for name, value in {**ON_LOOPBACK_ALONE, **ours, "PYTHONPATH": os.pathsep.join(sys.path)}.items():
+        for name, value in {**ENVIRONMENT, **ours, "PYTHONPATH": os.pathsep.join(sys.path)}.items():
             monkeypatch.setenv(name, str(value))
         for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):  # so that Ray's count of CPUs makes the target
             monkeypatch.delenv(name, raising=False)
@@ -55,28 +57,30 @@ def kill_a_node_midway(cluster, tuner, targets=1):
         assert tuner.poll() is None
         time.sleep(0.05)
     finished = winners.everything()
+    tuner.send_signal(signal.SIGSTOP)  # so that work is left, however fast this machine is
     print(file=cluster.stdin)
     assert cluster.stdout.readline() == "killed\n"
+    tuner.send_signal(signal.SIGCONT)
     return finished
 
 
 def test_a_lost_nodes_work_goes_to_another(start, capfd):
-    cluster, tuner = start(cpus=(1, 1), count=100)
+    cluster, tuner = start(cpus=(1, 1), count=30)
     finished = kill_a_node_midway(cluster, tuner)
     rows = json.load(tuner.stdout)
     assert (tuner.wait(), {row["status"] for row in rows}) == (0, {"tuned"})
     assert "was lost" in capfd.readouterr().err
-    assert len(winners.everything()) == 100
+    assert len(winners.everything()) == 30
     assert set(finished) < set(winners.everything())
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two targets need two cores")
 def test_each_target_gets_each_problem_and_losing_one_keeps_what_was_finished(start, tmp_path):
-    cluster, tuner = start(cpus=(2, 1), count=100)
+    cluster, tuner = start(cpus=(2, 1), count=50)
     finished = kill_a_node_midway(cluster, tuner, targets=2)
     rows = json.load(tuner.stdout)
     lost = [row for row in rows if row["status"] != "tuned"]
-    assert (tuner.wait(), len({(row["target"], row["sizes"]) for row in rows})) == (1, 200)
+    assert (tuner.wait(), len({(row["target"], row["sizes"]) for row in rows})) == (1, 100)
     assert lost
     assert all(row["target"].endswith("/1") and "was lost" in row["status"] for row in lost)
     assert len(winners.everything()) == len(rows) - len(lost)

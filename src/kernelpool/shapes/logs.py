@@ -1,7 +1,8 @@
 """Logs, in which the lines that describe a problem lie among any others."""
 
-import functools
+import hashlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from kernelpool.shapes import aiter, blas, miopen
 from kernelpool.shapes.found import Hints, ShapeList, Unsupported
 
 MOST_ENTRY_CHARACTERS = 4096
-_REMEMBERED_ENTRIES = 1 << 14  # a log repeats a few entries very many times
+_REMEMBERED_ENTRIES = 1 << 20
 
 
 class Format(NamedTuple):
@@ -33,35 +34,37 @@ FORMATS = (
 
 def read_log(path: Path, lines: Iterator[str], hints: Hints, found: ShapeList) -> bool:
     """Whether any line was an entry."""
-
-    @functools.lru_cache(_REMEMBERED_ENTRIES)
-    def skip_cause(format_index: int, entry: str) -> str | None:
-        name, _, _, read = FORMATS[format_index]
-        try:
-            found.add(read(entry, hints))
-        except Unsupported as cause:
-            return str(cause)
-        except ProblemError as error:  # processes write over each other, and die in the middle of a line
-            return f"an unreadable {name} line ({error})"
-        return None
-
-    has_entries = False
-    marks = list(enumerate(form.mark for form in FORMATS))
+    # A log repeats its entries very many times, so each is read once, and its fate is kept under its hash.
+    causes: dict[bytes, str | None] = {}
     numbered = enumerate(lines, start=1)
     for number, line in numbered:
         # As ASCII, since a few other letters grow in lower case, which would shift the offsets.
         lower = (line if line.isascii() else line.encode("ascii", "replace").decode()).lower()
-        for index, mark in marks:
-            if mark in lower and (start := FORMATS[index].start.search(lower)):
+        for form in FORMATS:
+            if form.mark in lower and (start := form.start.search(lower)):
                 entry = line[start.start() :].rstrip()
                 while entry.endswith("\\") and len(entry) < MOST_ENTRY_CHARACTERS:  # as in a shell script
                     entry = f"{entry[:-1]} {next(numbered, (0, ''))[1].rstrip()}"
-                try:
-                    cause = skip_cause(index, entry[:MOST_ENTRY_CHARACTERS])
-                except KernelpoolError as error:
-                    raise KernelpoolError(f"{path}:{number}: {error}") from None
-                if cause:
+                if (key := hashlib.sha1(entry.encode(), usedforsecurity=False).digest()) not in causes:
+                    if len(causes) >= _REMEMBERED_ENTRIES:
+                        causes.clear()
+                    causes[key] = _add(f"{path}:{number}", form, entry, hints, found)
+                if cause := causes[key]:
                     found.skip(f"{path}:{number}", cause)
-                has_entries = True
                 break
-    return has_entries
+    return bool(causes)
+
+
+def _add(place: str, form: Format, entry: str, hints: Hints, found: ShapeList) -> str | None:
+    """The cause for which the entry is skipped, if it is."""
+    if len(entry) > MOST_ENTRY_CHARACTERS:
+        return f"an unreadable {form.name} line (over {MOST_ENTRY_CHARACTERS} characters)"
+    try:
+        found.add(form.read(entry, hints))
+    except Unsupported as cause:
+        return sys.intern(str(cause))
+    except ProblemError as error:  # processes write over each other, and die in the middle of a line
+        return sys.intern(f"an unreadable {form.name} line ({error})")
+    except KernelpoolError as error:
+        raise KernelpoolError(f"{place}: {error}") from None
+    return None

@@ -9,6 +9,7 @@ from kernelpool.store.database import Database
 from kernelpool.target import Target
 
 NEARBY_FACTOR = 2
+_MOST_NEIGHBOURS = 6  # on each side, so that a first call costs the same however many sizes were tuned
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,11 @@ def lookup(target: Target, problem: Problem) -> Winner | None:
 def around(target: Target, problem: Problem) -> list[Winner]:
     """The winners of this problem and of nearby ones, the nearest first."""
     fixed, size = split(problem)
+    alike = f"SELECT {_COLUMNS} FROM winners WHERE target = ?1 AND op = ?2 AND fixed = ?3 AND elastic"
     rows = database.read(
-        f"SELECT {_COLUMNS} FROM winners WHERE target = ? AND op = ? AND fixed = ? AND elastic BETWEEN ? AND ?",
-        *(str(target), problem.op, fixed, size / NEARBY_FACTOR, size * NEARBY_FACTOR),
+        f"SELECT * FROM ({alike} >= ?4 ORDER BY elastic LIMIT ?5) UNION ALL "
+        f"SELECT * FROM ({alike} < ?4 ORDER BY elastic DESC LIMIT ?5)",
+        *(str(target), problem.op, fixed, size, _MOST_NEIGHBOURS),
     )
     return nearest([*map(_winner, rows), *(w for w in _unsaved if w.target == target)], problem)
 
