@@ -37,7 +37,9 @@ def shared_fields(views: dict[str, Tensor]) -> dict[str, Any]:
     x, w, out = views["x"], views["w"], views["out"]
     return {
         **dict(zip("bmk", x.shape, strict=True), n=w.shape[1]),
-        **{"q": dtype_name(x.dtype), "wq": dtype_name(w.dtype), "out": dtype_name(out.dtype)},
+        "q": dtype_name(x.dtype),
+        "wq": dtype_name(w.dtype),
+        "out": dtype_name(out.dtype),
         "transposed": "x" * is_transposed(x) + "w" * is_transposed(w),
         "sliced": any(map(is_sliced, (x, w, out))) or is_transposed(out),
     }
@@ -47,7 +49,9 @@ def shaped(problem: EightBitGemm, rows: int, columns: int) -> tuple[int, ...]:
     return (problem.b, rows, columns) if problem.b > 1 else (rows, columns)
 
 
-def operands(problem: EightBitGemm, data: Data) -> tuple[Tensor, Tensor]:
+def operands(problem: EightBitGemm, data: Data, sparsity: int = 1) -> tuple[Tensor, Tensor]:
+    """`sparsity` thins an exact w, for sums whose terms have scales of their own."""
+
     def operand(name: str, dtype: str, rows: int, terms: int) -> Tensor:
         flipped = name in problem.transposed
         shape = shaped(problem, problem.k, rows) if flipped else shaped(problem, rows, problem.k)
@@ -55,13 +59,15 @@ def operands(problem: EightBitGemm, data: Data) -> tuple[Tensor, Tensor]:
         values = as_slice(values) if problem.sliced else values
         return values.mT if flipped else values
 
-    return operand("x", problem.q, problem.m, 1), operand("w", problem.w_dtype, problem.n, problem.k)
+    return operand("x", problem.q, problem.m, 1), operand(
+        "w", problem.w_dtype, problem.n, sparsity * problem.k
+    )
 
 
 def expected(left: Tensor, right: Tensor, bias: Tensor | None, q: torch.dtype, out: torch.dtype) -> Expected:
     """From operands that are scaled and in fp64."""
     value, magnitude = left @ right.mT, left.abs() @ right.abs().mT
-    # An fp8 matrix unit keeps about 14 bits over each run of 128 products. Between runs, errors add at random.
+    # An fp8 unit keeps about 14 bits over each run of 128 products. Between runs, errors add at random.
     coarse = 2.0**-9 / math.sqrt(max(blocks(left.shape[-1]), 1)) * magnitude if q in FP8 else 0.0
     if bias is not None:
         value, magnitude = value + bias, magnitude + bias.abs()

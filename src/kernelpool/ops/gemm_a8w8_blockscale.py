@@ -62,7 +62,10 @@ def _example(problem: GemmBlockscale, data: Data) -> Call:
     x_scale = data.scales(eight_bits.shaped(problem, problem.m, blocks(problem.k)), 1 / 2)
     w_scale = data.scales(eight_bits.shaped(problem, blocks(problem.n), blocks(problem.k)), 1 / 2)
     x_scale = x_scale.mT.contiguous().mT if problem.column_scales else x_scale
-    return Call((*eight_bits.operands(problem, data), x_scale, w_scale, None), (TORCH_DTYPES[problem.out],))
+    return Call(
+        (*eight_bits.operands(problem, data, sparsity=48), x_scale, w_scale, None),
+        (TORCH_DTYPES[problem.out],),
+    )
 
 
 def _reference(

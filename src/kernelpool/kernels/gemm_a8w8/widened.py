@@ -21,7 +21,9 @@ def linear(
     out_dtype: torch.dtype,
 ) -> Tensor:
     product = (x.float() @ w.float().mT).mul_(x_scale.reshape(()) if x_scale.numel() == 1 else x_scale)
-    product.mul_(w_scale.reshape(()) if w_scale.numel() == 1 else w_scale.mT)
+    product.mul_(
+        w_scale.reshape(()) if w_scale.numel() == 1 else w_scale.mT if w.ndim == 3 else w_scale[:, 0]
+    )
     return (product if bias is None else product.add_(bias)).to(out_dtype)
 
 

@@ -110,14 +110,12 @@ def store_by_tma(
 def sum_and_store(
     pieces: gl.tuple, corner: gl.tuple, sizes: Sizes, output: Output, CONSUMER: gl.constexpr, G: gl.constexpr
 ) -> None:
-    """Each part leaves its sums where its rings were. All then share out the tile, and add the parts in order."""
+    """Each part leaves its sums where its rings were. All then share out the tile and add them in order."""
+    row_bytes: gl.constexpr = 4 if G.swap else 4 * G.pitch
     ptx.sync_threads(128 * G.consumers)
     for wave in gl.static_range(G.waves):
-        rows, columns = 64 * (CONSUMER * G.waves + wave) + _rows(G)[:, None], _columns(G)[None, :]
-        if G.swap:
-            ptx.write(ptx.shared_start() + 4 * (columns * G.pitch + rows), pieces[wave], True)
-        else:
-            ptx.write_pairs(ptx.shared_start() + 4 * (rows * G.pitch + columns), pieces[wave])
+        start = ptx.shared_start() + 64 * (CONSUMER * G.waves + wave) * row_bytes
+        ptx.write_piece(start, pieces[wave], row_bytes, 4 * G.pitch if G.swap else 4)
     if G.split == 1:
         ptx.sync_threads(128 * G.consumers)
     schedule.await_partials(G, PUBLISH=True)
@@ -127,22 +125,19 @@ def sum_and_store(
     group: gl.constexpr = _quads_in_flight(G)
     lanes = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
     quads = gl.minimum(G.bm, sizes.m - x_row) * (G.bn // 4)
-    start = output.pointer + batch.to(gl.int64) * output.batch_stride
+    out = output.pointer + batch.to(gl.int64) * output.batch_stride
     for first in range(
         (schedule.part(G) * G.consumers + CONSUMER) * group, quads, G.split * G.consumers * group
     ):
         quad = first + gl.arange(0, group, gl.SliceLayout(1, layout))[:, None]
-        row, column = quad // (G.bn // 4), quad % (G.bn // 4) * 4
-        mask = (quad < quads) & (w_row + column < sizes.n)
+        within = gl.minimum(quad, quads - 1)
+        row, column = within // (G.bn // 4), within % (G.bn // 4) * 4
         address = ptx.shared_start() + 4 * (row * G.pitch + column + lanes)
-        total = ptx.read_remote_quads(ptx.in_block(address, schedule.mate(G)), mask)
+        total = ptx.read_remote_quads(ptx.in_block(address, schedule.mate(G)))
         for part in gl.static_range(1, G.split):
-            total += ptx.read_remote_quads(
-                ptx.in_block(address, part * schedule.mates(G) + schedule.mate(G)), mask
-            )
-        gl.store(
-            start + (x_row + row).to(gl.int64) * output.row_stride + (w_row + column + lanes), total, mask
-        )
+            total += ptx.read_remote_quads(ptx.in_block(address, part * schedule.mates(G) + schedule.mate(G)))
+        mask = (quad < quads) & (w_row + column < sizes.n)
+        gl.store(out + (x_row + row).to(gl.int64) * output.row_stride + (w_row + column + lanes), total, mask)
 
 
 @gluon.constexpr_function

@@ -140,6 +140,7 @@ def _check(operands: Operands, g: Geometry) -> None:
         "a split has no buffers": g.split == 1 or not g.buffers,
         "the buffers divide a tile's stores": g.waves * g.width // g.chunk % max(g.buffers, 1) == 0,
         "the accumulators fit": accumulators + 32 <= g.consumer_registers,
+        "ptxas fits a wgmma in the launch's registers": g.width // 2 + 32 <= g.registers,
         "a piece has one scale of w": not g.block_scales or (g.bn <= 256 if g.swap else g.bn <= 128),
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:

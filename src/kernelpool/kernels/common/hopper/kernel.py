@@ -43,7 +43,8 @@ def _view(
 
 @gluon.jit
 def hopper_gemm(
-    x_map: tma.tensor_descriptor,  # [B, M, K]; `ptx.tensor_map` finds these three by their position and this function's name
+    # `ptx.tensor_map` finds these three by their position and this function's name.
+    x_map: tma.tensor_descriptor,  # [B, M, K]
     w_map: tma.tensor_descriptor,  # [B, N, K]
     out_map: tma.tensor_descriptor,  # [B, M, N]
     out: gl.tensor,

@@ -17,6 +17,7 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
     tiles = f"b * {tiles_m} * {tiles_n}"
     clusters = f"min({tiles}, max({tiling.crowd} * cus // {cluster}, 1))" if g.buffers else tiles
     step_bytes = f"min(b * (m + n), {clusters} * {rows + columns}) * {ROW_BYTES * g.split}"
+    band = f"cdiv(max({_BAND_BYTES // ROW_BYTES} // {steps}, {_LEAST_BAND_ROWS}), {rows})"
     scales = ["x_scale", "w_scale"] if operands.scales else []
     strides = {f"{name}_stride{axis}": f"{name}.stride{axis}" for name in scales for axis in range(3)}
     args = [
@@ -31,10 +32,8 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
         ),
         *pointers(out=operands.out, bias=operands.bias, **dict.fromkeys(scales, "fp32")),
         *ints("m", "n", steps=steps, tiles_m=tiles_m, tiles_n=tiles_n, tiles=tiles),
-        *ints(
-            band=f"min(cdiv(max({_BAND_BYTES // ROW_BYTES} // {steps}, {_LEAST_BAND_ROWS}), {rows}), {tiles_m})"
-        ),
-        # `| 0` hides the value from the compiler's hints, so that one binary serves all.
+        *ints(band=f"min({band}, {tiles_m})"),
+        # `| 0` hides a value from the compiler's hints, so that one binary serves all.
         *ints(
             ahead=f"{tiling.ahead << 20} // ({step_bytes})",
             early=f"{tiling.early} | 0",

@@ -69,9 +69,9 @@ def publish_barriers() -> None:
 @gluon.jit
 def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
     """Until the phase of that parity is complete. A new barrier counts as having completed parity 1."""
-    text: gl.constexpr = (
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again; }"
-    )
+    text: gl.constexpr = """{ .reg .pred p;
+        again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2;
+        @!p bra.uni again; }"""
     _run(text, "=r,r,r", (barrier, parity))
 
 
@@ -106,7 +106,7 @@ def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def sync_cluster(PUBLISH: gl.constexpr = False) -> None:
-    """Every thread of the cluster must come here. PUBLISH makes its earlier writes to shared memory visible."""
+    """Every thread of the cluster must come here. PUBLISH makes its writes to shared memory visible."""
     if PUBLISH:
         _run("fence.release.sync_restrict::shared::cta.cluster;", "=r", ())
     _run("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "=r", ())
@@ -176,10 +176,31 @@ def write(address: gl.tensor, value: gl.tensor, mask: gl.tensor) -> None:
     _run("@$3 st.shared.f32 [$1], $2;", "=r,r,f,b", (address, value, mask))
 
 
+@gluon.constexpr_function
+def _write_text(count: int, row_bytes: int, column_bytes: int) -> str:
+    lines = []
+    for i in range(0, count, 2):
+        offset, value = 8 * (i // 2 % 2 * row_bytes + i // 4 * column_bytes), 2 * count + i
+        if column_bytes == 4:
+            lines += [f"st.shared.v2.b32 [${count} + {offset}], {{${value}, ${value + 1}}};"]
+        else:
+            lines += [
+                f"st.shared.b32 [${count} + {offset + j * column_bytes}], ${value + j};" for j in (0, 1)
+            ]
+    return " ".join(lines)
+
+
 @gluon.jit
-def write_pairs(address: gl.tensor, value: gl.tensor) -> None:
-    """Each two of a thread's values in turn must be neighbours, as the columns of an accumulator are."""
-    _run("st.shared.v2.f32 [$2], {$4, $5};", "=r,=r,r,r,f,f", (address, value), 2)
+def write_piece(
+    start: gl.tensor, piece: gl.tensor, ROW_BYTES: gl.constexpr, COLUMN_BYTES: gl.constexpr
+) -> None:
+    """A wgmma's accumulator. As in `read`, only the address of each thread's first value is used."""
+    count: gl.constexpr = piece.shape[1] // 2
+    layout: gl.constexpr = piece.type.layout
+    rows = gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, piece.shape[1], gl.SliceLayout(0, layout))[None, :]
+    args = start + rows * ROW_BYTES + columns * COLUMN_BYTES, piece.to(gl.int32, bitcast=True)
+    _run(_write_text(count, ROW_BYTES, COLUMN_BYTES), _words(count, 2), args, count)
 
 
 @gluon.constexpr_function
@@ -192,8 +213,8 @@ def _read_text(count: int, run: int) -> str:
 
 
 @gluon.constexpr_function
-def _words(count: int) -> str:
-    return ",".join(["=r"] * count + ["r"] * count)
+def _words(count: int, inputs: int) -> str:
+    return ",".join(["=r"] * count + ["r"] * count * inputs)
 
 
 @gluon.jit
@@ -202,19 +223,16 @@ def read(address: gl.tensor, COUNT: gl.constexpr, RUN: gl.constexpr) -> gl.tenso
 
     Only its first address is used, so that the others take no registers.
     """
-    return _run(_read_text(COUNT, RUN), _words(COUNT), (address,), COUNT).to(gl.float32, bitcast=True)
+    return _run(_read_text(COUNT, RUN), _words(COUNT, 1), (address,), COUNT).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
 def in_order(value: gl.tensor) -> gl.tensor:
-    """Keeps LLVM from putting off the value's computation, and with that the release of its inputs' registers."""
+    """Keeps LLVM from putting off the value's computation, or from doing it on both sides of a branch."""
     return gl.inline_asm_elementwise("", "=f,0", [value], gl.float32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def read_remote_quads(address: gl.tensor, mask: gl.tensor) -> gl.tensor:
-    text: gl.constexpr = (
-        "{ .reg .pred p; setp.ne.b32 p, $8, 0; @p ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4]; }"
-    )
-    quads = _run(text, "=r,=r,=r,=r,r,r,r,r,r,r,r,r", (address, mask.to(gl.int32)), 4)
+def read_remote_quads(address: gl.tensor) -> gl.tensor:
+    quads = _run("ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];", _words(4, 1), (address,), 4)
     return quads.to(gl.float32, bitcast=True)

@@ -13,8 +13,8 @@ from kernelpool.kernels.common.matmul.manifest import Operands
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
-_RACED = 12
-_RACED_OF_A_SHAPE = 4
+_RACED = 8
+_RACED_OF_A_SHAPE = 3
 # (bm, bn, consumers) with x cut into pieces, and (bn, consumers) with w.
 _SHAPES = (
     (64, 64, 1),
@@ -61,7 +61,8 @@ def fits(operands: Operands, tiling: Tiling) -> bool:
 def candidates(problem: Any, operands: Operands, target: Target) -> Iterator[Tiling]:
     rows = max(next_pow2(problem.m), 8)
     shapes = [(bm, bn, consumers, 0) for bm, bn, consumers in _SHAPES if bm <= rows]
-    shapes += [(min(rows, 128), bn, consumers, 1) for bn, consumers in _SWAPPED_SHAPES if rows <= 256]
+    widths = [bm for bm in (8, 16, 32, 64, 128) if rows // 8 <= bm <= rows]
+    shapes += [(bm, bn, consumers, 1) for bm in widths for bn, consumers in _SWAPPED_SHAPES]
     steps = cdiv(problem.k * DTYPE_BYTES[operands.x], ROW_BYTES)
     for (bm, bn, consumers, swap), (share_x, share_w) in itertools.product(shapes, _SHARES):
         if (
@@ -105,7 +106,7 @@ def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> flo
     in_turn = pieces // t.consumers * (product + (150 + width // 2 if operands.x == "fp8" else 0))
     multiplying = turns * steps * max(pieces * product, in_turn) / _CLOCKS_PER_US
     receiving = turns * steps * (t.bm + t.bn) * ROW_BYTES / 1e5
-    from_l2 = blocks * steps * (min(t.bm, problem.m) / t.share_x + t.bn / t.share_w) * ROW_BYTES / 5.5e6
+    from_l2 = blocks * steps * (min(t.bm, problem.m) / t.share_x + t.bn / t.share_w) * ROW_BYTES / 7e6
     bounds = (problem.traffic / 3e6, multiplying, receiving, from_l2)
     storing = turns * t.bm * t.bn / (3e4 + 1e4 * t.buffers if t.buffers else 1.2e4)
     fixed = 0.5 * (t.split > 1) + 0.3 * (cluster > t.split) + 0.05 * cluster + 0.7 * (t.resident == 1)

@@ -1,0 +1,99 @@
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+
+from kernelpool.build import build
+from kernelpool.kernels.common.hopper.geometry import Tiling, geometry_of
+from kernelpool.kernels.common.hopper.manifest import manifest
+from kernelpool.kernels.common.matmul.manifest import Operands
+from kernelpool.manifest.matcher import refusal
+from kernelpool.problem import parse_problem
+from kernelpool.runtime import catalogue
+from kernelpool.runtime.device import best_devices
+from kernelpool.runtime.site import example_site
+from kernelpool.target import Target
+from kernelpool.tuner.gate import Gate
+
+H100 = Target("sm_90", "H100", 132)
+# Between them they take every path. The sizes give a block several tiles, and ragged edges all round.
+CASES = [
+    ("a8w8", "bias=1", Tiling(8, 64, swap=1, split=6, resident=2)),
+    ("a8w8", "b=2 q=int8 bias=1", Tiling(256, 128, 2, share_x=2, buffers=2)),
+    ("a8w8", "per_tensor=x", Tiling(128, 128, 2, split=3, share_w=2)),
+    ("blockscale", "", Tiling(256, 128, 2, share_x=2, buffers=4)),
+    ("blockscale", "out=fp32 column_scales=1", Tiling(192, 128, 3, share_w=2, buffers=2)),
+    ("blockscale", "out=fp16", Tiling(64, 192, swap=1, share_x=4, resident=2, buffers=1, crowd=2)),
+    ("gemm", "out=fp32 bias=1", Tiling(128, 256, 2, share_w=2, buffers=2, ahead=4)),
+    ("gemm", "dtype=fp16", Tiling(16, 128, 2, swap=1, resident=2, ahead=4, early=1, once=1)),
+]
+
+
+def case(op, sizes, tiling):
+    problem = parse_problem(op, f"m=1339 n=4104 k=1040 {sizes}")
+    types = next(catalogue.members("hopper", problem, H100)).name.partition(":bm=")[0]
+    return problem, catalogue.find(types + "".join(f":{key}={value}" for key, value in vars(tiling).items()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("op", "sizes", "tiling"), CASES)
+def test_every_path_passes_the_gate(op, sizes, tiling):
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    problem, kernel = case(op, sizes, tiling)
+    Gate(problem, best_devices()[0]).check(kernel)
+
+
+@pytest.mark.parametrize(("op", "sizes", "tiling"), CASES)
+def test_the_compiler_keeps_what_the_kernel_relies_on(op, sizes, tiling, tmp_path):
+    kernel = case(op, sizes, tiling)[1]
+    built = build(kernel, "sm_90")
+    (binary := tmp_path / "kernel.cubin").write_bytes(built.images[0])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
+    described, launch = kernel.launches[0], built.manifest.launches[0]
+    # With fewer registers than it shares out, a block would wait for them for ever.
+    assert registers == described.source.options["maxnreg"] and stack <= 64
+    assert launch.block == (128 * (tiling.consumers + 1),)
+    assert (launch.shared + 1024) * tiling.resident <= 228 * 1024
+    # Nothing that Triton adds is large enough to come before the arena, which is aligned to 1 KiB.
+    assert (launch.shared - described.shared) % 1024 <= 256
+    products = re.findall(r".GMMA.*", listing)
+    assert 4 * sum("gsb0" in product for product in products) == len(products), (
+        "ptxas serialised the products"
+    )
+
+
+@pytest.mark.parametrize("m", [1, 9, 100, 257, 5000])
+@pytest.mark.parametrize(("n", "k"), [(8, 16), (576, 7168), (57344, 272)])
+@pytest.mark.parametrize(
+    ("op", "sizes"), [("a8w8", "q=int8 bias=1"), ("blockscale", "out=fp32"), ("gemm", "b=3")]
+)
+def test_the_space_holds_only_kernels_that_accept_the_problem(op, sizes, m, n, k):
+    problem = parse_problem(op, f"m={m} n={n} k={k} {sizes}")
+    kernels, facts = list(catalogue.members("hopper", problem, H100)), example_site(problem, H100).facts
+    assert kernels and not any(refusal(kernel, facts) for kernel in kernels)
+
+
+def test_a_cluster_is_refused_where_a_part_would_have_no_step():
+    kernel = case(*CASES[0])[1]
+    assert refusal(kernel, example_site(parse_problem("a8w8", "m=1 n=64 k=640 bias=1"), H100).facts)
+
+
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        Tiling(96, 128),
+        Tiling(64, 256),
+        Tiling(64, 64, split=2, buffers=1),
+        Tiling(64, 64, share_x=2, share_w=2),
+    ],
+)
+def test_a_tiling_that_cannot_work_is_refused(tiling):
+    operands = Operands("fp8", "fp8", "bf16", scales="block")
+    for make in (geometry_of, lambda *both: manifest(*both, [])):
+        with pytest.raises(ValueError, match="breaks the rule"):
+            make(operands, tiling)
