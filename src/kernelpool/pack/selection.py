@@ -16,7 +16,7 @@ from kernelpool.runtime.choose import by_rule, own_defaults, staleness, why_not
 from kernelpool.runtime.settings import Settings
 from kernelpool.runtime.site import Site, example_site
 from kernelpool.store.archive import Row, Rule
-from kernelpool.store.winners import Winner, nearest, split
+from kernelpool.store.winners import Winner, everything, nearest, split
 from kernelpool.target import Target
 
 _OWN, _CALLABLE, _STAND_IN, _LAST_RESORT = range(4)  # the order of general kernels
@@ -49,6 +49,13 @@ class Draft:
 
     def add_rule(self, rank: int, kernel: Kernel, problem: Problem, most: int = 0) -> None:
         self.ranked_rules.append((rank, Rule(*self.hold([kernel]), most, problem.sizes)))
+
+
+def stored_winners(problems: Sequence[Problem] | None, wanted: Sequence[Wanted]) -> list[Winner]:
+    """The winners of the problems and of others that differ only in the elastic size; for None, all."""
+    natives = (problem.native(want.target) for problem in problems or () for want in wanted)
+    asked = {(problem.op, split(problem)[0]) for problem in natives}
+    return [w for w in everything() if problems is None or (w.problem.op, split(w.problem)[0]) in asked]
 
 
 def select(
@@ -115,7 +122,7 @@ def _add_listed(draft: Draft, site: Site, near: Sequence[Winner], candidates: in
 
 
 def _add_general(draft: Draft, op: str, target: Target, seen: Sequence[Problem]) -> None:
-    """Fast kernels for the kinds of problem in use, or else for the commonest; a last resort for every kind."""
+    """Fast kernels for the kinds in use, or else for the commonest, and a last resort for every kind."""
     general = GENERAL[op]
     in_use = sorted({kind for problem in seen for kind in _kinds_of(problem)})
     native = [

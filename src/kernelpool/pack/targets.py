@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kernelpool.errors import KernelpoolError
 from kernelpool.runtime import amd_identity
+from kernelpool.store.archive import Archive, PackError
 from kernelpool.target import AMD_ARCHS, Target, vendor_of
 
 # The card whose SM count the defaults of a bare architecture are chosen for.
@@ -35,6 +36,20 @@ def wanted_targets(names: Sequence[str]) -> list[Wanted]:
     if not names:
         return [Wanted(target, is_bare=True) for target in amd_identity.build_targets()]
     return [_wanted(name.strip()) for listed in names for name in listed.split(",")]
+
+
+def targets_in(archive: Archive, names: Sequence[str]) -> list[Target]:
+    """The named targets, which the pack must have, or else a card for each of its architectures."""
+    tables = archive.index.tables
+    if not names:
+        return [
+            _wanted(arch).target if arch in (*_NVIDIA, *AMD_ARCHS) else Target(arch, arch, 1)
+            for arch in tables
+        ]
+    targets = [want.target for want in wanted_targets(names)]
+    if absent := [target.arch for target in targets if target.arch not in tables]:
+        raise PackError(f"{archive.path} has no kernels for {absent[0]}; it has {', '.join(tables)}")
+    return targets
 
 
 def _wanted(name: str) -> Wanted:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import io
 import json
+import os
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -24,10 +25,14 @@ Builds = dict[tuple[str, str], Built]  # by architecture and kernel
 def compile_all(
     drafts: Mapping[tuple[str, str], Draft],
     jobs: int | None = None,
+    note: Callable[[str], None] = print,
     track: Callable[[list[Any]], Iterable[Any]] = iter,
-) -> tuple[Builds, dict[tuple[str, str], str]]:
-    """What was built, and why each of the others was not."""
-    builds, failures = {}, {}
+) -> Builds:
+    """A candidate that does not build is left out. A winner or a general kernel that does not is an error."""
+    builds, needed = {}, set()
+    for (arch, _), draft in drafts.items():
+        needed |= {(arch, rule.kernel) for rule in draft.rules}
+        needed |= {(arch, name) for row in draft.rows.values() if row.is_winner for name in row.kernels}
     with Compiler(jobs) as compiler:
         pending = [
             ((arch, name), compiler.submit(manifest, arch))
@@ -38,8 +43,20 @@ def compile_all(
             try:
                 builds[key] = result()
             except KernelpoolError as error:
-                failures[key] = str(error)
-    return builds, failures
+                if key in needed:
+                    raise
+                note(f"left out {key[1]} for {key[0]}: {error}")
+    return builds
+
+
+def require_room(path: Path) -> None:
+    """Refuse, before minutes of compiling, a path that cannot be written or that holds something else."""
+    if not os.access(path.parent, os.W_OK) or path.is_dir():
+        raise PackError(f"{path} cannot be written")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if INDEX.encode() not in file.read(64):
+                raise PackError(f"{path} exists and is not a pack, so it is not replaced")
 
 
 def write(
@@ -84,7 +101,7 @@ def _table(draft: Draft, listings: Mapping[str, Listing], is_private: bool) -> d
         rows.setdefault(key_of(problem, is_private=is_private), []).append(
             dataclasses.replace(row, size=0, sizes="") if is_private else row
         )
-    return {"kernels": listings, "rows": rows, "rules": [r for r in draft.rules if r.kernel not in unbuilt]}
+    return {"kernels": listings, "rows": rows, "rules": draft.rules}
 
 
 def _json(value: object) -> bytes:

@@ -136,7 +136,7 @@ def _preferred(site: Site, settings: Settings) -> Iterator[Choice]:
     stored = list(_stored(site))
     yield from (choice for choice in stored if not choice.is_miss)
     tables = packs.tables_for(site.target.arch, site.op.name)
-    won = (offer for offer in packs.listed(tables, site.problem, site.target) if offer.is_winner)
+    won = (offer for offer in packs.listed(tables, site.problem, site.target) if offer.is_settled)
     yield from offered(won, site)
     yield from (choice for choice in stored if choice.is_miss)
     if settings.device and site.target == settings.device.target:
@@ -171,17 +171,17 @@ def _stored(site: Site) -> Iterator[Choice]:
 
 def offered(offers: Iterable[packs.Offer], site: Site) -> Iterator[Choice]:
     """The kernels that packs name for the call."""
-    for pack, name, reason, is_exact, is_winner in offers:
+    for pack, name, reason, is_exact, _, is_settled in offers:
         if name not in pack:
             named = (*_callables(site), *(catalogue.foreign(pack.op) if is_exact else ()))
             yield from (
-                Choice(kernel, reason, is_miss=not is_winner) for kernel in named if kernel.name == name
+                Choice(kernel, reason, is_miss=not is_settled) for kernel in named if kernel.name == name
             )
         elif not first_unmet(pack.listing(name).requires, site.facts):  # which spares reading its binaries
             kernel = pack.kernel(name)
             # A foreign kernel was gated on the problems that it won, and on no others.
             if kernel.is_built_in or is_exact:
-                yield Choice(kernel, reason, is_miss=not is_winner)
+                yield Choice(kernel, reason, is_miss=not is_settled)
 
 
 def _compiles(site: Site, tables: Sequence[Table]) -> bool:

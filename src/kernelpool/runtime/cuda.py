@@ -13,7 +13,7 @@ from kernelpool.runtime.native import NativeDriver
 
 _MAX_DYNAMIC_SHARED, _NON_PORTABLE_CLUSTER = 8, 14  # CUfunction_attribute
 _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
-_PORTABLE_CLUSTER_BLOCKS = 8
+PORTABLE_CLUSTER_BLOCKS = 8
 _TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy needs no more than an unsigned type
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _L2_PROMOTION_256B = 3
@@ -58,7 +58,7 @@ class CudaDriver(NativeDriver):
             if launch.shared > self._shared_allowed.get(function.value, 0):
                 self.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, launch.shared)
                 self._shared_allowed[function.value] = launch.shared
-            if math.prod(launch.cluster) > _PORTABLE_CLUSTER_BLOCKS:
+            if math.prod(launch.cluster) > PORTABLE_CLUSTER_BLOCKS:
                 self.call("cuFuncSetAttribute", function, _NON_PORTABLE_CLUSTER, 1)
             offsets = self._parameter_offsets(function)
         wanted = [(_CLUSTER_DIMENSION, 0, _three(launch.cluster))] if launch.cluster else []

@@ -34,7 +34,8 @@ class Offer(NamedTuple):
     kernel: str
     reason: str
     is_exact: bool = False  # it was packed for this very problem
-    is_winner: bool = False  # and it won on this very target
+    has_won: bool = False  # on some card
+    is_settled: bool = False  # it won this very problem on this very target
 
 
 def is_strict() -> bool:
@@ -97,7 +98,7 @@ def listed(tables: Sequence[Table], problem: Problem, target: Target) -> Iterato
         is_own = other == size and row.is_winner and (row.sku, row.cus) == (target.sku, target.cus)
         role = f"winner on {row.sku}" if row.is_winner else "default"
         reason = f"the {role} for {row.sizes or problem.sizes} in {table.archive.path}"
-        yield from (Offer(table, name, reason, other == size, is_own) for name in row.kernels)
+        yield from (Offer(table, name, reason, other == size, row.is_winner, is_own) for name in row.kernels)
 
 
 def general(tables: Sequence[Table], problem: Problem) -> Iterator[Offer]:
@@ -108,7 +109,7 @@ def general(tables: Sequence[Table], problem: Problem) -> Iterator[Offer]:
 
 
 def has_winner(problem: Problem, target: Target) -> bool:
-    return any(offer.is_winner for offer in listed(tables_for(target.arch, problem.op), problem, target))
+    return any(offer.is_settled for offer in listed(tables_for(target.arch, problem.op), problem, target))
 
 
 def _archives() -> list[Archive]:

@@ -56,7 +56,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Row:
-    """The kernels for one listed or tuned problem, the preferred first. Some may be callables, by name alone."""
+    """The kernels for one listed or tuned problem, the preferred first. A callable has no listing."""
 
     sku: str
     cus: int
