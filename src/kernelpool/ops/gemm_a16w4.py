@@ -93,7 +93,7 @@ OP = Op(
     peers=lambda problem: {"cublas-on-bf16-weights": _on_decoded_weights},
     samples=(
         GemmA16W4(m=3, n=67, k=1184, bias=True),
-        GemmA16W4(m=70, n=136, k=352, w_layout="paired"),
+        GemmA16W4(m=131, n=136, k=352, w_layout="paired"),
         GemmA16W4(m=5, n=37, k=96, dtype="fp16", sliced=True),
         GemmA16W4(m=9, n=48, k=288, w_layout="shuffled", w_scale_layout="shuffled"),
     ),

@@ -103,7 +103,7 @@ OP = Op(
     peers=lambda problem: {"cublas-on-bf16-operands": _on_decoded_operands},
     samples=(
         GemmA4W4(m=3, n=67, k=1184, out="fp32"),
-        GemmA4W4(m=70, n=136, k=352, w_layout="paired"),
+        GemmA4W4(m=131, n=136, k=352, w_layout="paired"),
         GemmA4W4(m=5, n=37, k=96, out="fp16", sliced=True),
         GemmA4W4(m=9, n=48, k=288, w_layout="shuffled", w_scale_layout="shuffled", x_scale_layout="shuffled"),
     ),

@@ -1,4 +1,4 @@
-"""The launch before `hopper`'s, which writes x to a workspace as the bf16 matrix that wgmma can take."""
+"""A launch that writes an operand to a workspace as a packed bf16 matrix, for a later launch to multiply."""
 
 import triton
 import triton.language as tl
@@ -6,38 +6,38 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelpool.kernels.common import mxfp4
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.describe import ints, launch, pointers
-from kernelpool.kernels.gemm_a16w4.operands import Operands, strides
-from kernelpool.manifest import Launch
+from kernelpool.kernels.common.describe import ints, launch, strided
+from kernelpool.manifest import Arg, Launch, Workspace
 
 _GROUPS = 32  # for each block
 
 
 @triton.jit
-def arrange_x(
-    x: tl.tensor,
-    x_scale: tl.tensor,
+def arrange(
+    source: tl.tuple,
+    scale: tl.tuple,
     arranged: tl.tensor,
     groups: tl.tensor,
-    x_stride0: tl.tensor,
-    x_stride1: tl.tensor,
-    x_scale_stride0: tl.tensor,
-    x_scale_stride1: tl.tensor,
     GROUPS: tl.constexpr,
     REORDER: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """REORDER puts each group in the order in which plain weights are decoded. An fp16 row becomes two."""
+    """An fp16 row becomes two that sum to it.
+
+    REORDER takes nibbles j and j + 4 of each word as neighbours. That puts paired weights in the order of K,
+    and x in the order in which `mxfp4_ptx` decodes plain weights.
+    """
     blocks = tl.cdiv(groups, GROUPS)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     group = tl.program_id(0) % blocks * GROUPS + tl.arange(0, GROUPS)[:, None]
-    WIDTH: tl.constexpr = 32 if x_scale is None else 16
-    # Before the wait, so that the main launch prefetches weights while the kernel ahead of this one ends.
-    gdc_launch_dependents()
+    WIDTH: tl.constexpr = 32 if scale is None else 16
+    if DEPENDENT:  # before the wait, so that the next launch prefetches while the one ahead of this ends
+        gdc_launch_dependents()
     wait_for_inputs(DEPENDENT)
-    values = tl.load(x + row * x_stride0 + (group * WIDTH + tl.arange(0, WIDTH)) * x_stride1, group < groups)
-    if x_scale is not None:
-        scales = tl.load(x_scale + row * x_scale_stride0 + group * x_scale_stride1, group < groups)
+    column = group * WIDTH + tl.arange(0, WIDTH)
+    values = tl.load(source.at + row * source.step0 + column * source.step1, group < groups)
+    if scale is not None:
+        scales = tl.load(scale.at + row * scale.step0 + group * scale.step1, group < groups)
         values = mxfp4.decode(values, scales, REORDER)
     elif REORDER:
         values = values.reshape(GROUPS, 4, 2, 4).permute(0, 3, 1, 2).reshape(GROUPS, 32)
@@ -48,8 +48,17 @@ def arrange_x(
     tl.store(arranged + (row * groups + group) * 32 + tl.arange(0, 32), values, group < groups)
 
 
-def arranging(operands: Operands) -> Launch:
-    args = [*pointers(x=operands.x_element, arranged="bf16"), *strides("x", 0, 1), *operands.x_scale_args()]
-    constants = {"GROUPS": _GROUPS, "REORDER": operands.layout != "paired"}
-    grid = [f"m * cdiv(k, {32 * _GROUPS})"]
-    return launch(arrange_x, grid, [*args, *ints(groups="k // 32")], constants, warps=1, dependent=True)
+def arranging(name: str, dtype: str, *, reorder: bool, dependent: bool = False) -> tuple[Launch, Workspace]:
+    """For x or w. The workspace is called `arranged_x` or `arranged_w`."""
+
+    def renamed(parameter: str, args: list[Arg]) -> list[Arg]:
+        return [Arg(f"{parameter}.{arg.name.partition('.')[2]}", arg.type, arg.value) for arg in args]
+
+    rows = f"{name}.size0"
+    workspace = Workspace(f"arranged_{name}", f"{4 if dtype == 'fp16' else 2} * {rows} * k")
+    args = [*renamed("source", strided(name, dtype, 2)), Arg("arranged", "*bf16", workspace.name)]
+    args += renamed("scale", strided(f"{name}_scale", dtype, 2)) if dtype == "uint8" else []
+    grid, constants = [f"{rows} * cdiv(k, {32 * _GROUPS})"], {"GROUPS": _GROUPS, "REORDER": reorder}
+    return launch(
+        arrange, grid, [*args, *ints(groups="k // 32")], constants, warps=2, dependent=dependent
+    ), workspace

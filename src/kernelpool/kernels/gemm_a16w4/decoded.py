@@ -1,4 +1,4 @@
-"""Torch alone: decode the weights, then the dense GEMM. It serves the CPU, and whatever nothing else takes."""
+"""Torch alone: decode the weights, then the dense GEMM. It serves the CPU."""
 
 from collections.abc import Iterator
 

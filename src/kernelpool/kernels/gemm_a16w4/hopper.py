@@ -12,10 +12,11 @@ from kernelpool.kernels.common.describe import (
     tensor_map,
     vectorisable,
 )
+from kernelpool.kernels.common.split_k import counter_workspace
 from kernelpool.kernels.gemm_a16w4.arranged import arranging
 from kernelpool.kernels.gemm_a16w4.hopper_kernel import hopper_mxfp4
 from kernelpool.kernels.gemm_a16w4.operands import Operands, in_words, size_args, strides, word_args
-from kernelpool.manifest import Arg, Manifest, TensorMap, Workspace
+from kernelpool.manifest import Arg, Manifest, TensorMap
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.target import Target
 
@@ -58,7 +59,7 @@ def kernel(
     bias: int = 0,
     layout: str = "",
 ) -> Manifest:
-    """`early` is the bytes of each row that are asked into L2 before the wait. `aligned` is about x and out."""
+    """`early` bytes of each row are asked into L2 before the wait. `aligned` is about x and out."""
     operands, planes = Operands(x, out, bias, layout), 2 if x == "fp16" else 1
     needs = [*operands.conditions, *in_words("w"), "w_scale.stride1 == 1", "w_layout != 'shuffled'"]
     needs.append(f"cdiv(k, {bk}) >= {split * parts}")
@@ -73,13 +74,12 @@ def kernel(
         args.append(tensor_map("x_map", "x", x, (bm, bk), 128))
     else:
         rows = TensorMap("bf16", (f"{planes} * m", "k"), ("k",), (bm, bk), 128)
-        args.append(Arg("x_map", "tensormap", "arranged", tensor_map=rows))
-        before.append(arranging(operands))
-        workspace.append(Workspace("arranged", f"{2 * planes} * m * k"))
+        first, arranged = arranging("x", operands.x_element, reorder=layout != "paired", dependent=True)
+        args.append(Arg("x_map", "tensormap", arranged.name, tensor_map=rows))
+        before, workspace = [first], [arranged]
     if split > 1:
         args += pointers(partials="fp32", counters="int32")
-        workspace.append(Workspace("partials", f"{4 * split * bm * bn} * {tiles}"))
-        workspace.append(Workspace("counters", f"4 * {tiles}", "kept_zero"))
+        workspace += counter_workspace(tiles, split, bm * bn)
     at_launch = min(512 // resident // (parts * warps // 4 + 1), 168) // 8 * 8
     # The loader keeps its share where there are several teams: ptxas holds them to the loader's number.
     registers = 32 if parts == 1 else at_launch
@@ -91,7 +91,7 @@ def kernel(
 
 
 def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
-    if problem.sliced or problem.w_layout == "shuffled" or problem.w_scale_layout:
+    if not problem.is_streamable:
         return
     operands = Operands.of(problem)
     rows = problem.m * (2 if operands.x == "fp16" else 1)

@@ -25,7 +25,7 @@ from kernelpool.kernels.gemm_a16w4.early import prefetch_rows
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
 _CHUNK = gl.constexpr(64)  # of K, decoded while the chunk before is multiplied
 _BAND = gl.constexpr(16)  # tiles along M that run together, and meet in L2
-# Gluon gives no address of a tensor map. They are the kernel's first parameters, each followed by four integers.
+# Gluon gives no address of a tensor map. They are the first parameters, each followed by four integers.
 _PREFETCH_MAPS = gl.constexpr("""{ .reg .b64 a;
 mov.u64 a, hopper_mxfp4_param_0; cvta.param.u64 a, a; prefetch.tensormap [a];
 mov.u64 a, hopper_mxfp4_param_5; cvta.param.u64 a, a; prefetch.tensormap [a]; }""")
@@ -156,7 +156,7 @@ def _lead(ring: _Ring, work: _Work, sums: gl.base_value, PARTS: gl.constexpr) ->
 
 @gluon.jit
 def _sum_parts(total: gl.tensor, partials: gl.tensor, counters: gl.tensor, SPLIT: gl.constexpr) -> gl.tuple:
-    """The block that finishes a tile last adds all its parts in order. Returns the sum, and whether that is it."""
+    """`split_k.sum_by_last`, in the layout of the sums."""
     rows = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))[:, None]
     columns = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))[None, :]
     # Eight columns at a time, so that each of a warp's accesses is one run of memory.

@@ -39,9 +39,6 @@ class Operands:
         dtypes = [f"x.dtype == '{self.x_element}'", f"out.dtype == '{self.out}'"]
         return [*dtypes, *own, f"w_layout == '{self.layout}'", "max(m, n, k) < 1 << 30"]
 
-    def x_scale_args(self) -> list[Arg]:
-        return scale_args("x_scale") if self.x == MXFP4 else []
-
     def output_args(self) -> list[Arg]:
         bias = [*pointers(bias=self.out), *strides("bias", 0)] if self.bias else []
         return [*pointers(out=self.out), *strides("out", 0, 1), *bias]
@@ -51,12 +48,8 @@ def size_args() -> list[Arg]:
     return ints("m", "n", groups=f"k // {GROUP}")
 
 
-def strides(tensor: str, *axes: int, wide: bool = True) -> list[Arg]:
-    return ints(wide=wide, **{f"{tensor}_stride{axis}": f"{tensor}.stride{axis}" for axis in axes})
-
-
-def scale_args(name: str) -> list[Arg]:
-    return [*pointers(**{name: "uint8"}), *strides(name, 0, 1)]
+def strides(tensor: str, *axes: int) -> list[Arg]:
+    return ints(wide=True, **{f"{tensor}_stride{axis}": f"{tensor}.stride{axis}" for axis in axes})
 
 
 def word_args(name: str) -> list[Arg]:

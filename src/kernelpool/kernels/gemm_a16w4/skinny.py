@@ -66,7 +66,7 @@ def _along(AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
 def _tile(
     start: gl.tensor, stride: gl.tensor, first: gl.tensor, rows: gl.tensor, LAYOUT: gl.constexpr
 ) -> gl.tuple:
-    """The addresses and columns of a first step. Rows beyond the end repeat the last, and are never stored."""
+    """The addresses and columns of a first step. Rows beyond the end repeat the last."""
     column = _along(0, LAYOUT) * LAYOUT.shape[2] + _along(2, LAYOUT)
     return start + gl.minimum(first + _along(1, LAYOUT), rows - 1) * stride + column, column
 
@@ -197,7 +197,7 @@ def kernel(
     bias: int = 0,
     layout: str = "",
 ) -> Manifest:
-    """`early` is the bytes of each row that are asked into L2 before the wait, and ahead of the loads after it."""
+    """`early` bytes of each row are asked into L2 before the wait, and ahead of the loads after it."""
     operands = Operands(x, out, bias, layout)
     if x == MXFP4:
         x_args = [*word_args("x"), *pointers(x_scale="uint8"), *strides("x_scale", 0)]
@@ -221,12 +221,7 @@ def kernel(
 
 
 def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
-    if (
-        problem.m > (16 if target.arch == "sm_90" else 64)
-        or problem.sliced
-        or problem.w_layout == "shuffled"
-        or problem.w_scale_layout
-    ):
+    if problem.m > (16 if target.arch == "sm_90" else 64) or not problem.is_streamable:
         return
     common = {"dependent": int(has_dependent_launch(target)), **Operands.of(problem).parameters}
     bm = 8 if problem.m <= 8 else 16

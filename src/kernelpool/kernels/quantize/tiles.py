@@ -35,7 +35,7 @@ def store_tile(
     columns: tl.tensor,
     RUN: tl.constexpr,
 ) -> None:
-    """Into a packed [B, rows, columns]. A thread stores RUN elements: more would pass through shared memory."""
+    """Into a packed [B, rows, columns]. A thread stores RUN elements; more would need shared memory."""
     column = first_column + tl.arange(0, tile.shape[1])[None, :]
     offset = (batch.to(tl.int64) * rows + row) * columns + tl.max_contiguous(column, [1, RUN])
     tl.store(start + offset, tile, (row < rows) & (column < columns))

@@ -30,6 +30,11 @@ class Mxfp4Gemm(Problem):
         self.require(self.w_layout != "shuffled" or self.n % 16 == 0, "16 divides n for a shuffled w")
 
     @property
+    def is_streamable(self) -> bool:
+        """Whether each row of each operand is one aligned run of memory."""
+        return not self.sliced and "shuffled" not in self.values.values()
+
+    @property
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 

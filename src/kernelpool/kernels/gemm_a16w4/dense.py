@@ -1,0 +1,62 @@
+"""For many rows of x: decode once into a workspace, and run the dense kernel on that."""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from kernelpool.kernels.common.describe import Parameters, vectorisable
+from kernelpool.kernels.common.matmul import manifest as matmul
+from kernelpool.kernels.common.matmul.space import tiled
+from kernelpool.kernels.gemm_a16w4.arranged import arranging
+from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands
+from kernelpool.manifest import Manifest
+from kernelpool.ops.schemas.gemm import Gemm
+from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
+from kernelpool.target import Target
+
+_LEAST_ROWS = 128
+
+
+def kernel(x: str = "bf16", out: str = "bf16", bias: int = 0, layout: str = "", **tiling: Any) -> Manifest:
+    operands, decoded = Operands(x, out, bias, layout), "xw" if x == MXFP4 else "w"
+    needs = [*operands.conditions, "x.dtype != 'fp16'", "w_layout != 'shuffled'"]
+    needs += [need for name in decoded for need in vectorisable(name, "uint8", 2)]
+    dense = matmul.manifest(_dense_operands(operands), matmul.Tiling(**tiling), [])
+    facts = _dense_facts(decoded)
+
+    def restated(text: str) -> str:
+        return re.sub(r"[\w.]+", lambda word: facts.get(word[0], word[0]), text)
+
+    (product,) = dense.launches
+    args = tuple(dataclasses.replace(arg, value=restated(arg.value)) for arg in product.args)
+    product = dataclasses.replace(product, args=args, grid=tuple(map(restated, product.grid)))
+    steps = [arranging(name, "uint8", reorder=name == "w" and layout == "paired") for name in decoded]
+    launches, workspace = zip(*steps, strict=True)
+    return Manifest(
+        requires=(*needs, *map(restated, dense.requires)), launches=(*launches, product), workspace=workspace
+    )
+
+
+def _dense_operands(operands: Operands) -> matmul.Operands:
+    return matmul.Operands("bf16", "bf16", operands.out, operands.out if operands.bias else "")
+
+
+def _dense_facts(decoded: str) -> dict[str, str]:
+    """What the dense kernel's facts, which are about batches of matrices, are in this op's terms."""
+    facts = {"b": "1"}
+    for name in ("x", "w", "out"):
+        own = {"stride0": "0", "stride1": f"{name}.stride0", "stride2": f"{name}.stride1"}
+        if name in decoded:
+            own |= {"stride1": "k", "stride2": "1", "align": "16", "span": f"(2 * {name}.size0 * k)"}
+            facts[name] = f"arranged_{name}"
+        facts |= {f"{name}.{fact}": value for fact, value in own.items()}
+    return facts
+
+
+def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
+    operands = Operands.of(problem)
+    if problem.m >= _LEAST_ROWS and operands.x != "fp16" and problem.is_streamable:
+        tilings = tiled(Gemm(problem.m, problem.n, problem.k), _dense_operands(operands), target)
+        yield from (operands.parameters | tiling for tiling in itertools.islice(tilings, 2))
