@@ -31,7 +31,9 @@ _CLOCKS_PER_US = 1700
 
 
 def tilings(problem: Any, operands: Operands, target: Target) -> Iterator[Parameters]:
-    is_packed = not (problem.transposed or problem.sliced or problem.k * DTYPE_BYTES[operands.x] % 16)
+    is_packed = not (
+        problem.transposed or problem.sliced or problem.w_layout or problem.k * DTYPE_BYTES[operands.x] % 16
+    )
     if operands.decode or not is_packed or problem.n % 8:
         return
     ranked = sorted(

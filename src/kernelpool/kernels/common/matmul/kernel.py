@@ -57,6 +57,7 @@ def matmul(
     AT_ONCE: tl.constexpr,  # partial sums that the last block loads together
     CLUSTER: tl.constexpr,  # blocks that divide K and sum through shared memory, or 0
     XCDS: tl.constexpr,
+    SHUFFLE: tl.constexpr = 0,  # the values in 16 bytes, if w is in AITER's pre-shuffle
     DEPENDENT: tl.constexpr = False,
 ) -> None:
     if CLUSTER:
@@ -94,8 +95,8 @@ def matmul(
 
     a_row, b_row, ks = tl.arange(0, BA), tl.arange(0, BB), tl.arange(0, BK)
     a_mask, b_mask = a_row < a_rows - a_first, b_row < b_rows - b_first
-    a_offsets = a_row[:, None] * a_stride1 + ks[None, :] * a_stride2
-    b_offsets = b_row[:, None] * b_stride1 + ks[None, :] * b_stride2
+    a_offsets = _offsets(a_row[:, None], ks[None, :], a_stride1, a_stride2, SHUFFLE if A_IS_W else 0)
+    b_offsets = _offsets(b_row[:, None], ks[None, :], b_stride1, b_stride2, 0 if A_IS_W else SHUFFLE)
     if SCALES == "block":
         tl.static_assert(SCALE_BLOCK % BK == 0)
         a_scale += (a_first + a_row) // (SCALE_BLOCK if A_IS_W else 1) * a_scale_stride1
@@ -128,6 +129,19 @@ def matmul(
             result *= a_factor * b_factor
         result += addend.to(tl.float32)
         tl.store(out + batch * out_stride0 + i * out_stride1 + j * out_stride2, result, inside)
+
+
+@triton.jit
+def _offsets(
+    row: tl.tensor, k: tl.tensor, row_step: tl.tensor, k_step: tl.tensor, SHUFFLE: tl.constexpr
+) -> tl.tensor:
+    if SHUFFLE:  # 16 bytes of each of 16 rows lie together
+        offsets = (
+            row // 16 * 16 * row_step + row % 16 * SHUFFLE + (k // SHUFFLE * SHUFFLE * k_step + k % SHUFFLE)
+        )
+    else:
+        offsets = row * row_step + k * k_step
+    return offsets
 
 
 @triton.jit

@@ -33,7 +33,7 @@ class Tiling:
     split: int = 1
     cluster: int = 0  # the blocks that divide K sum through shared memory, not through the workspace
     # A letter each for x, w and out: aligned and packed along the last dimension (p), or for the inputs along
-    # the rows (t); or any strides (a).
+    # the rows (t); or any strides (a); or for w, in AITER's pre-shuffle (s).
     form: str = "ppp"
     whole_k: int = 0
     wide: int = 0  # 64-bit offsets
@@ -52,7 +52,7 @@ def manifest(operands: Operands, t: Tiling, requires: list[str]) -> Manifest:
     for side, name in sides.items():
         args += [
             Arg(side, f"*{fp8.pointee(dtypes[name], operands.decode)}", name),
-            *_strides(side, name, t.wide),
+            *_strides(side, name, t.wide, is_shuffled=t.form["xw".index(name)] == "s"),
         ]
         args += ints(**{f"{side}_rows": rows[name], f"{side}_tiles": f"cdiv({rows[name]}, {tile[name]})"})
         if t.dependent and t.form["xw".index(name)] == "p":
@@ -81,6 +81,7 @@ def manifest(operands: Operands, t: Tiling, requires: list[str]) -> Manifest:
     }
     constants["AT_ONCE"] = min(max(_REGISTERS_FOR_PARTIALS * 32 * t.warps // (ba * bb), 1), 8)
     constants["CLUSTER"] = t.split if t.cluster else 0
+    constants |= {"SHUFFLE": 16 // DTYPE_BYTES[operands.w]} if t.form[1] == "s" else {}
     run = launch(
         matmul,
         (f"{tiles} * {t.split}", "b"),
@@ -98,17 +99,21 @@ def manifest(operands: Operands, t: Tiling, requires: list[str]) -> Manifest:
     )
 
 
-def _strides(prefix: str, tensor: str, wide: int, axes: tuple[int, ...] = (0, 1, 2)) -> list[Arg]:
+def _strides(
+    prefix: str, tensor: str, wide: int, axes: tuple[int, ...] = (0, 1, 2), is_shuffled: bool = False
+) -> list[Arg]:
     kind = "i64" if wide else "i32"
-    return [Arg(f"{prefix}_stride{index}", kind, f"{tensor}.stride{axis}") for index, axis in enumerate(axes)]
+    steps = ["16" if is_shuffled and axis == 2 else f"{tensor}.stride{axis}" for axis in axes]
+    return [Arg(f"{prefix}_stride{index}", kind, step) for index, step in enumerate(steps)]
 
 
 def _conditions(operands: Operands, t: Tiling, dtypes: dict[str, str]) -> list[str]:
     conditions = ["max(m, n, k) < 1 << 30"]
     for (name, dtype), form, (rows, columns) in zip(dtypes.items(), t.form, ("mk", "nk", "mn"), strict=True):
         lanes = 16 // DTYPE_BYTES[dtype]
-        if form == "p":
+        if form in "ps":
             conditions += [*vectorisable(name, dtype, 3), f"{columns} % {lanes} == 0"]
+            conditions += ["w_layout == 'shuffled'"] * (form == "s")
         elif form == "t":
             aligned = (f"{value} % {lanes} == 0" for value in (rows, f"{name}.stride0", f"{name}.stride2"))
             conditions += [f"{name}.align % 16 == 0", f"{name}.stride1 == 1", *aligned]

@@ -84,6 +84,8 @@ def _tiling(problem: Any, operands: Operands, target: Target, bm: int, bn: int, 
 
 def _form(problem: Any, operands: Operands) -> str:
     def letter(name: str, dtype: str, rows: int, columns: int) -> str:
+        if name == "w" and problem.w_layout:
+            return "s"
         is_transposed = name in problem.transposed
         if problem.sliced or (rows if is_transposed else columns) * DTYPE_BYTES[dtype] % 16:
             return "a"
