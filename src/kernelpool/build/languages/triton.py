@@ -121,20 +121,20 @@ def _function(source: Source) -> Any:
 
 
 def _program(function: Any, launch: Launch, known: Guarantees, arch: str) -> Any:
-    """Arguments called `rows.size` and `rows.stride` make up the named tuple `rows`."""
-    given: dict[str, dict[str, Arg]] = {}
-    for arg in launch.args:
-        name, _, member = arg.name.partition(".")
-        given.setdefault(name, {})[member] = arg
-    if unknown := (given.keys() | launch.source.constants.keys()) - set(function.arg_names):
+    """Arguments or constants called `rows.size` and `rows.stride` make up the named tuple `rows`."""
+    given: dict[str, dict[str, Any]] = {}
+    for dotted, value in {**launch.source.constants, **{arg.name: arg for arg in launch.args}}.items():
+        name, _, member = dotted.partition(".")
+        given.setdefault(name, {})[member] = value
+    if unknown := given.keys() - set(function.arg_names):
         raise ManifestError(f"{launch.source.entry} has no parameter {min(unknown)}")
     signature: dict[str, Any] = {}
     constants: dict[tuple[int, ...], Any] = {}
     attributes = {}
 
-    def declare(arg: Arg, *path: int) -> str:
-        if _is_baked(arg, known):
-            constants[path] = 1
+    def declare(arg: Any, *path: int) -> str:
+        if not isinstance(arg, Arg) or _is_baked(arg, known):
+            constants[path] = 1 if isinstance(arg, Arg) else arg
             return "constexpr"
         hints = _hints(arg, known)
         if vendor_of(arch) != "amd":
@@ -143,14 +143,12 @@ def _program(function: Any, launch: Launch, known: Guarantees, arch: str) -> Any
         return _type(arg, function.is_gluon())
 
     for index, (name, parameter) in enumerate(inspect.signature(function.fn).parameters.items()):
-        if name not in given:
-            absent = None if parameter.default is parameter.empty else parameter.default
-            signature[name], constants[index,] = "constexpr", launch.source.constants.get(name, absent)
-        elif "" in given[name]:
-            signature[name] = declare(given[name][""], index)
+        parts = given.get(name, {"": None if parameter.default is parameter.empty else parameter.default})
+        if "" in parts:
+            signature[name] = declare(parts[""], index)
         else:
-            members = (declare(arg, index, place) for place, arg in enumerate(given[name].values()))
-            signature[name] = collections.namedtuple(name, given[name])(*members)  # type: ignore[misc]
+            members = (declare(arg, index, place) for place, arg in enumerate(parts.values()))
+            signature[name] = collections.namedtuple(name, parts)(*members)  # type: ignore[misc]
     return (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants, attributes)
 
 
