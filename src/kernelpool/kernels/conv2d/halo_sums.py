@@ -14,29 +14,85 @@ from kernelpool.kernels.conv2d import warp
 
 
 @gluon.jit
-def block_diagonal(
+def biases(bias: gl.tensor, warp_k: gl.tensor, sizes: gl.tuple, tile: gl.tuple) -> gl.tuple:
+    """What each plane's sums start from."""
+    starts = ()
+    for plane in gl.static_range(tile.fold):
+        channel = warp_k + 4 * plane + warp.threads() % (4 // tile.fold) * 2
+        low, high = (channel * 0).to(gl.float32), (channel * 0).to(gl.float32)
+        if bias is not None:
+            low = gl.load(bias + channel, warp_k < sizes.k, other=0.0).to(gl.float32)
+            high = gl.load(bias + channel + 1, warp_k < sizes.k, other=0.0).to(gl.float32)
+        starts += ((low, high, low, high),)
+    return starts
+
+
+@gluon.jit
+def of_warp(
+    window: gl.tensor,
     filters: gl.tensor,
     member: gl.tensor,
-    TAPS: gl.constexpr,
-    CG: gl.constexpr,
-    CHUNKS: gl.constexpr,
+    starts: gl.tuple,
+    tile: gl.tuple,
     PLANAR_W: gl.constexpr,
-) -> gl.tuple:
-    """A right operand for each tap and chunk.
+    dtype: gl.constexpr,
+) -> tuple[gl.tuple, gl.tensor]:
+    """The rounded sums, and whether any is not finite.
 
-    `member` is the place of the lane's first input channel in its filter's group, and may lie outside it.
+    `window` is the warp's first chunk of the first pixel. `member` is the place of that chunk's first channel
+    in the group of the lane's filter, and may be negative.
     """
-    TAP_STEP: gl.constexpr = 2 if PLANAR_W else 2 * CG
+    lane = warp.threads() % 32
+    if tile.fold == 2:
+        _fold(window, tile)
+    second = lane // 8 % 2
+    across = gl.minimum(lane % 8 + second * (tile.beside // tile.fold), tile.tw // tile.fold - 1)
+    window += (second * (tile.lower * tile.s * tile.iw // tile.fold) + across * tile.sw) * tile.pitch
+    pairs, witness = (), (lane * 0).to(gl.float32)
+    for plane in gl.static_range(tile.fold):
+        weights = (
+            _banded(filters, plane, tile)
+            if tile.fold == 2
+            else _block_diagonal(filters, member, tile, PLANAR_W)
+        )
+        sums = _sweep(window + plane * tile.staged * 16, weights, starts[plane], tile, dtype)
+        for i in gl.static_range(2 * len(sums)):
+            low, high = sums[i // 2][i % 2 * 2], sums[i // 2][i % 2 * 2 + 1]
+            # An input that is not finite spoils every sum in its row of a product, so one of them tells.
+            witness += low * 0.0
+            pairs += (warp.rounded_pair(low, high, dtype),)
+    return pairs, witness != witness
+
+
+@gluon.jit
+def lay_down(shared: gl.tensor, pairs: gl.tuple, tile: gl.tuple) -> None:
+    """Write what `of_warp` gave to shared memory, as [th, ow, channels]."""
+    LINES: gl.constexpr = tile.th - tile.lower
+    LANES: gl.constexpr = 4 // tile.fold
+    thread = warp.threads()
+    mine = shared + thread % 32 // LANES * tile.out_pitch + thread // 32 * 16 + thread % LANES * 4
+    for i in gl.static_range(len(pairs)):
+        pixel = i // 2 % LINES * tile.ow + i % 2 * (tile.lower * tile.ow + tile.beside)
+        warp.write_pairs(mine + pixel * tile.out_pitch + i // 2 // LINES * 8, (pairs[i],))
+
+
+@gluon.jit
+def _block_diagonal(
+    filters: gl.tensor, member: gl.tensor, tile: gl.tuple, PLANAR_W: gl.constexpr
+) -> gl.tuple:
+    """A right operand for each tap and chunk."""
+    TAPS: gl.constexpr = tile.r * tile.rw
+    TAP_STEP: gl.constexpr = 2 if PLANAR_W else 2 * tile.cg
     MEMBER_STEP: gl.constexpr = 2 * TAPS if PLANAR_W else 2
-    weights, mine = (), filters + warp.threads() // 4 * (TAPS * CG * 2)
-    for i in gl.static_range(TAPS * CHUNKS):
-        low, at = member + i % CHUNKS * 8, mine + i // CHUNKS * TAP_STEP
-        has_low, has_high = (low >= 0) & (low < CG), (low >= -1) & (low < CG - 1)
+    weights, mine = (), filters + warp.threads() // 4 * (TAPS * tile.cg * 2)
+    for i in gl.static_range(TAPS * tile.chunks):
+        low, at = member + warp.threads() % 4 * 2 + i % tile.chunks * 8, mine + i // tile.chunks * TAP_STEP
+        has_low, has_high = (low >= 0) & (low < tile.cg), (low >= -1) & (low < tile.cg - 1)
         as_low, as_high = has_low.to(gl.int32), has_high.to(gl.int32) << 16
-        if CG == 1:
+        if tile.cg == 1:
             pair = warp.read_half(at) * (as_low + as_high)
-        elif CG % 2 == 0 and not PLANAR_W:
-            pair = warp.read_pair(at + low * as_low * 2) * as_low
+        elif tile.cg % 2 == 0 and not PLANAR_W:
+            pair = warp.read_pairs(at + low * as_low * 2, 1)[0] * as_low
         else:
             pair = warp.read_half(at + low * as_low * MEMBER_STEP) * as_low
             pair += warp.read_half(at + gl.where(has_high, low + 1, 0) * MEMBER_STEP) * as_high
@@ -45,63 +101,55 @@ def block_diagonal(
 
 
 @gluon.jit
-def fold(column: gl.tensor, PAIRS: gl.constexpr, PITCH: gl.constexpr, APART: gl.constexpr) -> None:
-    """Turn the warp's chunks of each two pixels, which lie APART, into a chunk of both for each plane."""
+def _fold(window: gl.tensor, tile: gl.tuple) -> None:
+    """Turn the warp's chunks of each two pixels into a chunk of both for each plane."""
+    PAIRS: gl.constexpr = tile.ih * tile.iw // 2
     lane = warp.threads() % 32
-    pair, pixel, plane = column + lane // 4 * PITCH, lane // 2 % 2, lane % 2
+    pair, pixel, plane = window + lane // 4 * tile.pitch, lane // 2 % 2, lane % 2
     held = ()
     for first in gl.static_range(0, PAIRS, 8):
-        held += (warp.read_pairs(pair + pixel * APART + plane * 8 + first * PITCH),)
+        held += (warp.read_pairs(pair + pixel * tile.staged * 16 + plane * 8 + first * tile.pitch, 2),)
     warp.converge()
     for first in gl.static_range(0, PAIRS, 8):
-        warp.write_pairs(pair + plane * APART + pixel * 8 + first * PITCH, held[first // 8])
+        warp.write_pairs(pair + plane * tile.staged * 16 + pixel * 8 + first * tile.pitch, held[first // 8])
     warp.converge()
 
 
 @gluon.jit
-def banded(
-    filters: gl.tensor, plane: gl.tensor, R: gl.constexpr, S: gl.constexpr, SW: gl.constexpr
-) -> gl.tuple:
+def _banded(filters: gl.tensor, plane: gl.tensor, tile: gl.tuple) -> gl.tuple:
     """A plane's right operand for each filter row and each two input pixels."""
-    DEPTH: gl.constexpr = (S + SW + 1) // 2
     thread = warp.threads()
     in_pixel, out_pixel, member = thread // 2 % 2, thread // 16 % 2, thread // 4 % 4
-    weights, mine = (), filters + (thread // 32 * 8 + plane * 4 + member) * (R * S * 2)
-    for i in gl.static_range(R * DEPTH):
-        tap = i % DEPTH * 2 + in_pixel - out_pixel * SW
-        is_weight = (tap >= 0) & (tap < S) & (thread % 2 == member // 2)
-        weight = warp.read_half(mine + gl.where(is_weight, tap, 0) * 2 + i // DEPTH * (S * 2))
+    weights, mine = (), filters + (thread // 32 * 8 + plane * 4 + member) * (tile.r * tile.rw * 2)
+    for i in gl.static_range(tile.r * tile.depth):
+        tap = i % tile.depth * 2 + in_pixel - out_pixel * tile.sw
+        is_weight = (tap >= 0) & (tap < tile.rw) & (thread % 2 == member // 2)
+        weight = warp.read_half(mine + gl.where(is_weight, tap, 0) * 2 + i // tile.depth * (tile.rw * 2))
         weights += (weight * gl.where(is_weight, 1 << member % 2 * 16, 0),)
     return weights
 
 
 @gluon.jit
-def sweep(
-    window: gl.tensor,
-    weights: gl.tuple,
-    start: gl.tuple,
-    R: gl.constexpr,
-    SH: gl.constexpr,
-    LINES: gl.constexpr,
-    LINE_BYTES: gl.constexpr,
-    PITCH: gl.constexpr,
-    CHUNKS: gl.constexpr,
-    dtype: gl.constexpr,
+def _sweep(
+    window: gl.tensor, weights: gl.tuple, start: gl.tuple, tile: gl.tuple, dtype: gl.constexpr
 ) -> gl.tuple:
-    """The sums of LINES output rows. Each input row is read once for all that use it."""
-    DEPTH: gl.constexpr = len(weights) // R
-    sums = (start,) * LINES
-    for down in gl.static_range((LINES - 1) * SH + R):
+    """The sums of each output row. Each input row is read once for all that use it."""
+    sums = (start,) * (tile.th - tile.lower)
+    for down in gl.static_range(tile.ih - tile.lower * tile.s):
         left = ()
-        for first in gl.static_range(0, DEPTH, 2):
-            chunk = gl.minimum(first + warp.threads() % 32 // 16, DEPTH - 1)
-            address = window + chunk // CHUNKS * PITCH + chunk % CHUNKS * 16 + down * LINE_BYTES
-            left += warp.read_matrix(address, 16 if first + 1 < DEPTH else 8)
+        for first in gl.static_range(0, tile.depth, 2):
+            chunk = gl.minimum(first + warp.threads() % 32 // 16, tile.depth - 1)
+            address = window + chunk // tile.chunks * tile.pitch + chunk % tile.chunks * 16
+            left += warp.read_matrix(
+                address + down * tile.iw // tile.fold * tile.pitch, 4 if first + 1 < tile.depth else 2
+            )
         updated = ()
-        for i in gl.static_range(LINES):
+        for i in gl.static_range(len(sums)):
             total = sums[i]
-            if down >= i * SH and down < i * SH + R:
-                total = _add_line(left, weights[(down - i * SH) * DEPTH :][:DEPTH], total, dtype)
+            if down >= i * tile.s and down < i * tile.s + tile.r:
+                total = _add_line(
+                    left, weights[(down - i * tile.s) * tile.depth :][: tile.depth], total, dtype
+                )
             updated += (total,)
         sums = updated
     return sums

@@ -16,6 +16,25 @@ def typed(text: str, dtype: gl.dtype) -> str:
     return text.replace("HALF", "bf16" if dtype.is_bf16() else "f16")
 
 
+@gluon.constexpr_function
+def _transfer(template: str, first: int, count: int) -> str:
+    registers = "{" + ", ".join(f"${first + place}" for place in range(count)) + "}"
+    sized = template.replace("VECTOR", f"v{count}." if count > 1 else "").replace("COUNT", str(count))
+    return f"{sized} [$1], {registers};" if first else f"{sized} {registers}, [${count}];"
+
+
+@gluon.jit
+def _read(OPCODE: gl.constexpr, address: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
+    text: gl.constexpr = _transfer(OPCODE, 0, COUNT)
+    return gl.inline_asm_elementwise(text, "=r," * COUNT + "r", [address], (gl.int32,) * COUNT, False, 1)
+
+
+@gluon.jit
+def _write(OPCODE: gl.constexpr, address: gl.tensor, pairs: gl.tuple) -> None:
+    text: gl.constexpr = _transfer(OPCODE, 2, len(pairs))
+    gl.inline_asm_elementwise(text, "=r,r" + ",r" * len(pairs), (address,) + pairs, gl.int32, False, 1)  # noqa: RUF005
+
+
 @gluon.jit
 def threads() -> gl.tensor:
     return gl.arange(0, 32 * gl.num_warps(), gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
@@ -28,19 +47,12 @@ def shared_base() -> gl.tensor:
 
 
 @gluon.jit
-def copy_async(
-    address: gl.tensor, pointer: gl.tensor, is_read: gl.tensor, is_filled: gl.tensor = True
-) -> None:
+def copy_async(address: gl.tensor, pointer: gl.tensor, is_read: gl.tensor) -> None:
     """Start to fill 16 shared bytes: from global memory where `is_read`, and otherwise with zeros."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred skip, p; setp.eq.b32 skip, $3, 0; setp.ne.b32 p, $4, 0; "
-        "@p cp.async.cg.shared.global [$1], [$2], 16, skip; }",
-        "=r,r,l,r,r",
-        [address, pointer, is_read.to(gl.int32), gl.where(is_filled, 1, 0)],
-        gl.int32,
-        False,
-        1,
+    text: gl.constexpr = (
+        "{ .reg .pred skip; not.pred skip, $3; cp.async.cg.shared.global [$1], [$2], 16, skip; }"
     )
+    gl.inline_asm_elementwise(text, "=r,r,l,b", [address, pointer, is_read], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -76,29 +88,17 @@ def converge() -> None:
 
 @gluon.jit
 def read_half(address: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+    return _read("ld.shared.u16", address, 1)[0]
 
 
 @gluon.jit
-def read_pair(address: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
-
-
-@gluon.jit
-def read_pairs(address: gl.tensor) -> gl.tuple:
-    text: gl.constexpr = "ld.shared.v2.b32 {$0, $1}, [$2];"
-    return gl.inline_asm_elementwise(text, "=r,=r,r", [address], (gl.int32, gl.int32), False, 1)
-
-
-@gluon.jit
-def write_pair(address: gl.tensor, pair: gl.tensor) -> None:
-    gl.inline_asm_elementwise("st.shared.b32 [$1], $2;", "=r,r,r", [address, pair], gl.int32, False, 1)
+def read_pairs(address: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
+    return _read("ld.shared.VECTORb32", address, COUNT)
 
 
 @gluon.jit
 def write_pairs(address: gl.tensor, pairs: gl.tuple) -> None:
-    text: gl.constexpr = "st.shared.v2.b32 [$1], {$2, $3};"
-    gl.inline_asm_elementwise(text, "=r,r,r,r", [address, pairs[0], pairs[1]], gl.int32, False, 1)
+    _write("st.shared.VECTORb32", address, pairs)
 
 
 @gluon.jit
@@ -108,20 +108,12 @@ def rounded_pair(low: gl.tensor, high: gl.tensor, dtype: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
-def read_matrix(address: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
-    """A [16, DEPTH] left operand, for a depth of 8 or 16.
+def read_matrix(address: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
+    """A [16, 4 * COUNT] left operand.
 
     Lane i gives the address of 8 values of row i % 16: the first 8 if i is under 16, or else the last.
     """
-    if DEPTH == 16:
-        wide: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-        parts = gl.inline_asm_elementwise(
-            wide, "=r,=r,=r,=r,r", [address], (gl.int32, gl.int32, gl.int32, gl.int32), False, 1
-        )
-    else:
-        narrow: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];"
-        parts = gl.inline_asm_elementwise(narrow, "=r,=r,r", [address], (gl.int32, gl.int32), False, 1)
-    return parts
+    return _read("ldmatrix.sync.aligned.m8n8.xCOUNT.shared.b16", address, COUNT)
 
 
 @gluon.jit
@@ -144,10 +136,7 @@ def multiply(left: gl.tuple, right: gl.tuple, sums: gl.tuple, dtype: gl.constexp
 @gluon.jit
 def write_transposed(address: gl.tensor, pairs: gl.tuple) -> None:
     """Write four [8, 8] blocks of rounded sums. Lane i gives the address of column i % 8 of block i // 8."""
-    text: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {$2, $3, $4, $5};"
-    gl.inline_asm_elementwise(
-        text, "=r,r,r,r,r,r", [address, pairs[0], pairs[1], pairs[2], pairs[3]], gl.int32, False, 1
-    )
+    _write("stmatrix.sync.aligned.m8n8.xCOUNT.trans.shared.b16", address, pairs)
 
 
 @gluon.jit
