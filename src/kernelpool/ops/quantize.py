@@ -81,9 +81,8 @@ def _bind(
         return lambda x, *_: quantize(x.contiguous(), scheme, dtype, rounding=rounding)
     q = "fp8" if scheme == "mxfp4" else dtype_name(dtype)
     sliced = is_sliced(view) or is_transposed(view)
-    return Binding(
-        Quantize(*view.shape[1:], scheme, batch, dtype_name(x.dtype), q, rounding, sliced), {"x": view}
-    )
+    _, m, k = view.shape
+    return Binding(Quantize(m, k, scheme, batch, dtype_name(x.dtype), q, rounding, sliced), {"x": view})
 
 
 def _example(problem: Quantize, data: Data) -> Call:

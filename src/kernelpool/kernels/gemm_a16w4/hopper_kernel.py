@@ -228,7 +228,7 @@ def hopper_mxfp4(
             gl.float32, [PARTS - 1, BN, BM], gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
         )
     (total,) = gl.warp_specialize(
-        [
+        [  # noqa: RUF005 (Triton has no unpacking in a list)
             (_lead, (ring, work, sums, PARTS)),
             (_help, (ring, work, sums, 1)),
             (_help, (ring, work, sums, 2)),
