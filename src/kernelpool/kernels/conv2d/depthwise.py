@@ -74,7 +74,9 @@ def direct_depthwise(
             total = sums[spot]
             if down >= spot // TW * SH and down < spot // TW * SH + R:
                 for tap in tl.static_range(S):
-                    total += line[spot % TW * SW + tap] * weights[(down - spot // TW * SH) * S + tap]
+                    total = tl.fma(
+                        line[spot % TW * SW + tap], weights[(down - spot // TW * SH) * S + tap], total
+                    )
             updated += (total,)
         sums = updated
     for spot in tl.static_range(TH * TW):

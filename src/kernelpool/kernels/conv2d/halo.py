@@ -35,7 +35,7 @@ class Tile(NamedTuple):
     staged: int  # the most chunks of a pixel that a block needs
     chunks: int  # and that a warp does
     depth: int  # the chunks that a matrix row takes from each input row
-    # A matrix's second 8 rows are this many pixels beside its first, or in a narrow tile this many rows lower.
+    # A matrix's second 8 rows are this many pixels beside its first, or in a narrow tile so many rows lower.
     beside: int
     lower: int
     ow: int  # the pixels that the matrix spans
@@ -84,7 +84,7 @@ def kernel(
     ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
-    """`planar` names those of x, w and the output y that are not channels-last; x and y then have any strides."""
+    """`planar` names those of x, w and the output y that are not channels-last."""
     if (
         tw > 16 * fold
         or tw % fold

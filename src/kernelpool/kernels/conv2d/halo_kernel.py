@@ -89,7 +89,7 @@ def _copy(
     is_mine: gl.tensor,
     tile: gl.tuple,
 ) -> gl.tuple:
-    """The arguments of `warp.copy_async`. An idle thread clears spare bytes, which costs less than a branch."""
+    """The arguments of `warp.copy_async`. An idle thread clears spare bytes, to save a branch."""
     return (
         gl.where(is_mine, address, shared + tile.spare + warp.threads() % 32 * 16),
         pointer,

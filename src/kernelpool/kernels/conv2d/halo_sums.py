@@ -59,7 +59,7 @@ def of_warp(
         for i in gl.static_range(2 * len(sums)):
             low, high = sums[i // 2][i % 2 * 2], sums[i // 2][i % 2 * 2 + 1]
             # An input that is not finite spoils every sum in its row of a product, so one of them tells.
-            witness += low * 0.0
+            witness = gl.fma(low, 0.0, witness)
             pairs += (warp.rounded_pair(low, high, dtype),)
     return pairs, witness != witness
 
