@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,7 +71,7 @@ def read_rows(path: Path, header: Header, lines_below: Iterable[str]) -> Iterato
     try:
         for raw in reader:
             cells = [_unquote(cell.strip()) for cell in raw]
-            if not any(cells) or cells[0].startswith("#"):
+            if not any(cells) or _is_comment(cells):
                 continue
             if _names(cells[:1]) == columns[:1] and _names(cells) == columns:  # files joined end to end
                 continue
@@ -93,6 +94,11 @@ def format_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> st
             f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row
         )
     return text.getvalue()
+
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    is_spreadsheet_error = any(cells[1:]) and re.fullmatch(r"#+|#[A-Z/0]+[!?]?", cells[0])
+    return cells[0].startswith("#") and not is_spreadsheet_error
 
 
 def _names(cells: Sequence[str]) -> list[str]:

@@ -67,7 +67,7 @@ NOISE = [
 
 @pytest.mark.parametrize("line", LINES, ids=LINES.values())
 def test_a_line_gives_its_problem(texts, line):
-    assert texts(line) == [LINES[line]]
+    assert texts(line) == texts(line.replace(" ", "\xa0").replace("\n\xa0\xa0", "\n")) == [LINES[line]]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -54,6 +54,12 @@ def test_a_bad_size_is_an_error_with_its_row_and_column(read, cell):
         read(BF16.replace("256", cell))
 
 
+def test_a_spreadsheet_error_is_not_a_comment(read, texts):
+    assert texts(BF16.replace("\n32,", "\n# 32,")) == BF16_PROBLEMS[:1]
+    with pytest.raises(KernelpoolError, match=":3: m is '#REF!'"):
+        read(BF16.replace("\n32,", "\n#REF!,"))
+
+
 def test_our_own_table_mixes_ops_and_reads_back(read, texts):
     text = "note,op,sizes\nx,gemm,m=1 n=2 k=3\n,CONV,n=1 c=8 h=9 k=8 r=3\ny,gemm,k=3 m=1 n=2 b=1\n"
     assert texts(text) == ["gemm m=1 n=2 k=3", "conv n=1 c=8 h=9 k=8 r=3"]

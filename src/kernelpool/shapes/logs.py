@@ -14,6 +14,7 @@ from kernelpool.shapes.found import Hints, ShapeList, Unsupported
 
 MOST_ENTRY_CHARACTERS = 4096
 _REMEMBERED_ENTRIES = 1 << 20
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 
 class Format(NamedTuple):
@@ -38,8 +39,9 @@ def read_log(path: Path, lines: Iterator[str], hints: Hints, found: ShapeList) -
     causes: dict[bytes, str | None] = {}
     numbered = enumerate(lines, start=1)
     for number, line in numbered:
-        # As ASCII, since a few other letters grow in lower case, which would shift the offsets.
-        lower = (line if line.isascii() else line.encode("ascii", "replace").decode()).lower()
+        if not line.isascii():  # pasted text has no-break spaces, and some letters grow in lower case
+            line = _NOT_ASCII.sub(" ", line)
+        lower = line.lower()
         for form in FORMATS:
             if form.mark in lower and (start := form.start.search(lower)):
                 entry = line[start.start() :].rstrip()
