@@ -44,6 +44,8 @@ def skinny(problem: Any, operands: Operands, target: Target) -> Iterator[Paramet
 def tiled(problem: Any, operands: Operands, target: Target) -> Iterator[Parameters]:
     """Large tiles, and last of all one kernel that takes any strides and sizes."""
     shapes = [(64, 64), (64, 128), (128, 64), (128, 128)]
+    if operands.scales == "block" and target.arch == "gfx1201":
+        shapes.remove((128, 128))  # it spills
     if operands.scales != "block" and not operands.decode and target.arch not in ("gfx1201", "gfx90a"):
         shapes += [(128, 256)] if operands.x not in ("fp8", "fp8fnuz") or target.vendor == "amd" else []
     tilings = [
