@@ -6,3 +6,9 @@ ANY_GPU = "vendor != 'cpu'"
 NVIDIA = "vendor == 'nvidia'"
 HOPPER = "arch == 'sm_90'"
 CPU = "vendor == 'cpu'"
+
+# Where the matrix unit takes each e4m3 flavour.
+HAS_FP8_UNIT = {
+    "fp8": "arch in ('gfx950', 'gfx1201') or vendor == 'nvidia' and arch not in ('sm_80', 'sm_86', 'sm_87')",
+    "fp8fnuz": "arch == 'gfx942'",
+}

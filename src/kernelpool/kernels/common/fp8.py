@@ -7,27 +7,23 @@ A family has a parameter `decode`, set by `must_decode`. It points at `pointee(d
 import triton
 import triton.language as tl
 
+from kernelpool.kernels import HAS_FP8_UNIT
 from kernelpool.manifest.expression import evaluate
 from kernelpool.target import Target
-
-_HAS_UNIT = {
-    "fp8": "arch in ('gfx950', 'gfx1201') or vendor == 'nvidia' and arch not in ('sm_80', 'sm_86', 'sm_87')",
-    "fp8fnuz": "arch == 'gfx942'",
-}
 
 
 def must_decode(target: Target, *dtypes: str) -> bool:
     """Whether the target's matrix unit lacks an e4m3 flavour among the operands' dtypes."""
     facts = {"arch": target.arch, "vendor": target.vendor}
-    return not all(evaluate(_HAS_UNIT[dtype], facts) for dtype in dtypes if dtype in _HAS_UNIT)
+    return not all(evaluate(HAS_FP8_UNIT[dtype], facts) for dtype in dtypes if dtype in HAS_FP8_UNIT)
 
 
 def pointee(dtype: str, decode: bool) -> str:
-    return "uint8" if decode and dtype in _HAS_UNIT else dtype
+    return "uint8" if decode and dtype in HAS_FP8_UNIT else dtype
 
 
 def conditions(dtype: str, decode: bool) -> list[str]:
-    return [_HAS_UNIT[dtype]] if dtype in _HAS_UNIT and not decode else []
+    return [HAS_FP8_UNIT[dtype]] if dtype in HAS_FP8_UNIT and not decode else []
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kernelpool.kernels.common import fp8
+from kernelpool.kernels import HAS_FP8_UNIT
 from kernelpool.kernels.common.describe import Parameters, vectorisable
 from kernelpool.manifest import CallableKernel
 from kernelpool.ops.schemas.gemm_a8w8 import FP8, GemmA8W8
@@ -36,7 +36,14 @@ def _for_each(scale: Tensor, rows: int) -> Tensor:
 
 def kernel(q: str = "fp8") -> CallableKernel:
     requires = (
-        *(f"q == '{q}'", "wq == ''", "b == 1", "k % 16 == 0", "n % 16 == 0", *fp8.conditions(q, False)),
+        *(
+            f"q == '{q}'",
+            "wq == ''",
+            "b == 1",
+            "k % 16 == 0",
+            "n % 16 == 0",
+            *([HAS_FP8_UNIT[q]] if q in HAS_FP8_UNIT else []),
+        ),
         *("out.dtype == 'bf16'", "not bias or (bias_dtype == '' and bias.align == 16 and bias.stride0 == 1)"),
         *(*vectorisable("x", q, 3), *vectorisable("w", q, 3), "min(x.stride1, w.stride1) >= k"),
         "min(x_scale.align, w_scale.align) == 16",
