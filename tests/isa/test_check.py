@@ -94,7 +94,7 @@ def test_cdna_rules(body, expected):
         ("gfx1201", "global_load_b32 v1, v0, s[0:1] | s_wait_loadcnt 0 | v_mov_b32 v2, v1", []),
         (
             "gfx1201",
-            "scratch_load_b32 v1, v0, s0 | scratch_store_b32 v0, v0, s0 | s_wait_loadcnt 1 | v_mov_b32 v2, v1",
+            "scratch_load_b32 v1, v0, s0 | scratch_store_b32 v0, v0, s0 | s_wait_loadcnt 1 | v_not_b32 v2,v1",
             ["wait"],
         ),
         ("gfx1201", f"{WMMA} | v_wmma_f32_16x16x16_f16 v[16:23], v[8:11], v[4:7], v[16:23]", ["hazard"]),

@@ -39,6 +39,8 @@ def _function_text(function: Callable[..., Any]) -> str:
         bound = [*function.args, *function.keywords.values()]
         texts = [_function_text(item) if callable(item) else repr(item) for item in bound]
         return " ".join([_function_text(function.func), *function.keywords, *texts])
+    if isinstance(own := getattr(function, "fingerprint", None), str):  # it stands for one in a file
+        return own
     name = getattr(function, "__qualname__", type(function).__qualname__)
     try:
         path = Path(inspect.getfile(inspect.unwrap(function)))

@@ -9,6 +9,7 @@ import hashlib
 import importlib.util
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from kernelpool.errors import ManifestError
 
@@ -21,6 +22,16 @@ def locate(path_or_module: str) -> Path:
     if not (path and path.is_file()):
         raise ManifestError(f"there is no Python source {path_or_module}")
     return path
+
+
+def run(path: Path) -> ModuleType:
+    """The file as a module, under a name that changes with its content."""
+    name = f"kernelpool_source_{hashlib.sha256(path.read_bytes()).hexdigest()}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def fingerprint(path: Path, name: str) -> str:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kernelpool.cli._kernels import Device, Shapes
 from kernelpool.cli._output import JsonFlag, note, print_json, print_table
 from kernelpool.errors import KernelpoolError
 
@@ -205,6 +206,29 @@ def check_command(
     else:
         print("\n".join(_describe(file, finding) for finding in findings) or "Nothing found")
     raise typer.Exit(bool(findings))
+
+
+@app.command(epilog='Example: kernelpool isa race gemm.co edited.s --shape "m=64 n=4096 k=4096"')
+def race(
+    original: Annotated[
+        str, typer.Argument(help="A pool kernel, a manifest, or a binary that one describes.")
+    ],
+    edited: Annotated[Path, typer.Argument(help="The edit: assembly, PTX or a binary.")],
+    shape: Shapes = None,
+    target: Device = None,
+    enter: Annotated[str | None, typer.Option(help="If it passes, enter the edit under this name.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Put an edit and its original through the gate, and say whether the edit is faster."""
+    from kernelpool.cli import _isa_race
+
+    rows = _isa_race.race(original, edited, target, shape or [], enter)
+    if as_json:
+        print_json(rows)
+    else:
+        keys = ("problem", "original_us", "edited_us", "verdict")
+        print_table([key.replace("_", " ") for key in keys], ([row[key] for key in keys] for row in rows))
+    raise typer.Exit(not all(row["passed"] for row in rows))
 
 
 def _describe(name: str, finding: "Finding") -> str:

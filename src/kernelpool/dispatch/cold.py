@@ -8,6 +8,7 @@ import torch
 
 from kernelpool.build import Built
 from kernelpool.errors import BuildError, DriverError, KernelpoolError, KernelpoolWarning, ManifestError
+from kernelpool.manifest import Prebuilt
 from kernelpool.runtime.choose import Choice, built_for, choices
 from kernelpool.runtime.device import Device
 from kernelpool.runtime.op import Call, Op, as_outputs
@@ -46,6 +47,10 @@ def _first_that_builds(site: Site, device: Device, settings: Settings) -> Plan:
             built = built_for(choice.kernel, device.target)
             if not _is_still_proven(choice, built, device):
                 continue
+            if not (choice.kernel.is_built_in or choice.winner or isinstance(choice.kernel, Prebuilt)):
+                from kernelpool.tuner import live
+
+                live.prove(choice.kernel, built, site.problem, device)
             plan = plan_of(choice.kernel, built, site, device)
         except (BuildError, DriverError, ManifestError) as error:
             warnings.warn(f"{choice.kernel.name} was passed over: {error}", KernelpoolWarning, stacklevel=1)

@@ -120,7 +120,7 @@ def _stranded_addresses(edited: CodeObject, original: CodeObject) -> Iterator[Fi
     for program in programs(edited):
         own = set(program.own)
         for reference in references(program.code):
-            if reference.target is None and reference.index in own:
-                each = program.code[reference.index]
+            if reference.target is None and reference.position in own:
+                each = program.code[reference.position]
                 message = "the code changed size, and the address computed from this was not adjusted"
                 yield Finding("address", program.kernel.name, each.address, each.text, message)

@@ -165,11 +165,11 @@ class _Writer:
     def _refer(self, reference: Reference, section: int, code: list[Instruction], lines: list[str]) -> None:
         target = None if reference.target is None else self._label(reference.target)
         if not target:
-            lines[reference.index] += " ; the address computed from this will not follow an edit"
+            lines[reference.position] += " ; the address computed from this will not follow an edit"
             return
         distance = f"{target}-{self._label(reference.base, section)}"
         for literal in reference.literals:
-            each, value = code[literal.index], f"{distance}-{literal.bias}" if literal.bias else distance
+            each, value = code[literal.position], f"{distance}-{literal.bias}" if literal.bias else distance
             if literal.is_high:  # only the sign matters, which the few bytes from the base cannot change
                 value = (
                     f"({distance})>>32"
@@ -180,7 +180,7 @@ class _Writer:
             operands[literal.operand] = value
             if each.mnemonic.endswith("64") and each.size == 8:
                 operands[literal.operand] = f"lit({value})"
-            lines[literal.index] = f"\t{each.mnemonic} {', '.join(operands)}"
+            lines[literal.position] = f"\t{each.mnemonic} {', '.join(operands)}"
 
     def _align_kernels(
         self, section: int, code: list[Instruction], addresses: list[int], lines: list[str]

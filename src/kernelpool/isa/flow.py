@@ -63,7 +63,7 @@ def _successors(code: list[Instruction]) -> list[tuple[int, ...]]:
     at = {each.address: index for index, each in enumerate(code)}
     computed = {}
     for reference in references(code):
-        nearby = range(reference.index, min(reference.index + _LONGEST_JUMP_SEQUENCE, len(code)))
+        nearby = range(reference.position, min(reference.position + _LONGEST_JUMP_SEQUENCE, len(code)))
         jumps = (index for index in nearby if code[index].mnemonic.startswith(_INDIRECT + CALLS))
         computed[next(jumps, None)] = reference.target
     found = []

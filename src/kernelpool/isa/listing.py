@@ -58,7 +58,7 @@ def listings(image: bytes) -> list[Listing]:
 
 def _amd_listing(program: Program) -> Listing:
     kernel, descriptor = program.kernel, program.kernel.descriptor
-    literals = {literal.index for each in references(program.code) for literal in each.literals}
+    literals = {literal.position for each in references(program.code) for literal in each.literals}
     lines = []
     for index in program.own:
         each = program.code[index]

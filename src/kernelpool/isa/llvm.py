@@ -37,7 +37,7 @@ def _library() -> Path:
 
 class _Server:
     def __init__(self) -> None:
-        command = [sys.executable, "-P", Path(__file__).with_name("llvm_server.py"), _library()]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("llvm_server.py")), str(_library())]
         self._connection, theirs = Pipe()
         with theirs:
             # In its own session, so that Ctrl-C reaches only the caller.

@@ -15,7 +15,7 @@ _ADD = re.compile(r"s_add(?P<carry>c_u32|_co_ci_u32)?(_co)?(_[ui]32)? (?P<to>s\d
 class Literal(NamedTuple):
     """An instruction's constant, which is the distance from `base` to `target`, less `bias`."""
 
-    index: int
+    position: int
     operand: int
     is_high: bool = False  # the upper half of it
     bias: int = 0
@@ -24,7 +24,7 @@ class Literal(NamedTuple):
 class Reference(NamedTuple):
     """`target` is None where the code does something with the counter that is not understood."""
 
-    index: int
+    position: int
     base: int
     target: int | None = None
     literals: tuple[Literal, ...] = ()

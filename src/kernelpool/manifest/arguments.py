@@ -44,7 +44,8 @@ def lay_out(args: Sequence[Arg]) -> tuple[list[int], int]:
     for arg in args:
         size = size_of(arg)
         offset = end + -end % min(size, 64) if arg.offset is None else arg.offset
-        if offset < end or offset % min(size, POINTER_BYTES) or arg.padding < 0:
+        # Tensile packs pointers on any multiple of four.
+        if offset < end or offset % min(size, 4) or arg.padding < 0:
             raise ManifestError(f"argument {arg.name} at byte {offset} is misaligned or overlaps another")
         offsets.append(offset)
         end = offset + size + arg.padding

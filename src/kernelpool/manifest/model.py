@@ -70,6 +70,8 @@ class _Described:
     requires: tuple[Expression, ...] = ()
     atomics: bool = False  # has floating-point atomics, so its bits may differ from run to run
     origin: str = ""  # who wrote it
+    repository: str = ""
+    version: str = ""
 
     @property
     def family(self) -> str:

@@ -4,10 +4,15 @@ import dataclasses
 import functools
 import importlib.util
 import inspect
-from collections.abc import Iterator, Mapping
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from types import ModuleType
 
-from kernelpool.errors import ManifestError
+from kernelpool.errors import KernelpoolWarning, ManifestError
+from kernelpool.home import home
 from kernelpool.kernels import ANYWHERE
 from kernelpool.manifest import Kernel
 from kernelpool.manifest.expression import evaluate
@@ -16,18 +21,45 @@ from kernelpool.problem import Problem, ProblemError, op_stem, problem_types
 from kernelpool.runtime import unpacked
 from kernelpool.target import Target
 
+PATH_VARIABLE = "KERNELPOOL_PATH"
 _foreign: dict[str, Kernel] = {}
+# What was discovered, by where it was looked for.
+_discovered: dict[tuple[str | None, Path], Mapping[str, Kernel]] = {}
+_discovery_lock = threading.RLock()
 
 
 def enter(kernel: Kernel) -> None:
     """Add a foreign kernel, named `op.family` or `op.family:...`, in place of any of that name."""
-    if kernel.is_built_in or kernel.family in families(kernel.op):
-        raise ManifestError(f"{kernel.name}: that name or origin belongs to a built-in kernel")
+    if cause := clash(kernel):
+        raise ManifestError(cause)
     _foreign[kernel.name] = kernel
 
 
+def clash(kernel: Kernel) -> str | None:
+    is_taken = kernel.is_built_in or kernel.family in families(kernel.op)
+    return f"{kernel.name}: that name or origin belongs to a built-in kernel" if is_taken else None
+
+
+def added_folder() -> Path:
+    """`kernelpool kernel add` leaves a link here to whatever it enters."""
+    return home() / "kernels"
+
+
+def warn_of(faults: Iterable[str]) -> None:
+    for fault in faults:
+        warnings.warn(f"a kernel was left out: {fault}", KernelpoolWarning, stacklevel=3)
+
+
 def foreign(op: str) -> list[Kernel]:
-    return [kernel for kernel in _foreign.values() if kernel.op == op]
+    where = os.environ.get(PATH_VARIABLE), added_folder()
+    with _discovery_lock:
+        if where not in _discovered:
+            _discovered[where] = {}  # for a plug-in that calls an op as it loads
+            # By name, because reading manifests needs the ops, which stand above this module.
+            found = importlib.import_module("kernelpool.foreign.discovery").discover()
+            _discovered[where] = found.kernels
+            warn_of(found.faults)
+    return [kernel for kernel in {**_discovered[where], **_foreign}.values() if kernel.op == op]
 
 
 def families(op: str) -> Mapping[str, str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelpool.build import Built
 from kernelpool.errors import ManifestError
 from kernelpool.manifest import CallableKernel, Kernel, Launch
-from kernelpool.manifest.arguments import POINTER_BYTES, TENSOR_MAP_BYTES, lay_out, pack_scalars
+from kernelpool.manifest.arguments import POINTER_BYTES, SCALARS, TENSOR_MAP_BYTES, lay_out, pack_scalars
 from kernelpool.manifest.expression import Facts, evaluate
 from kernelpool.manifest.matcher import grid_of
 from kernelpool.runtime.device import Device
@@ -149,6 +149,8 @@ def _bound(image: bytes, launch: Launch, facts: Facts, slots: list[str], driver:
                 driver.tensor_map_encoder(tensor_map, shape, strides)
             )
             maps.append((slice(offset, offset + TENSOR_MAP_BYTES), slots.index(arg.value), encode))
+        elif offset % POINTER_BYTES:
+            maps.append((slice(offset, offset + POINTER_BYTES), slots.index(arg.value), SCALARS["u64"].pack))
         else:
             pointers.append((offset // POINTER_BYTES, slots.index(arg.value)))
     buffer = memoryview(arguments)

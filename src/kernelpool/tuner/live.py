@@ -6,9 +6,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 
-import cloudpickle
-
-from kernelpool.build import Built
+from kernelpool.build import Built, digest
 from kernelpool.errors import KernelpoolWarning
 from kernelpool.manifest import Kernel
 from kernelpool.problem import Problem
@@ -18,14 +16,15 @@ from kernelpool.runtime.settings import Settings, forget_plans
 from kernelpool.store import winners
 from kernelpool.store.database import StoreError
 from kernelpool.store.winners import Winner
-from kernelpool.tuner import session
+from kernelpool.tuner import proof, session
 from kernelpool.tuner.entry import Entry, Rules
-from kernelpool.tuner.race import Job, Trial
+from kernelpool.tuner.gate import WrongResult
 from kernelpool.tuner.racer import LocalRacer
 
 _lock = threading.Lock()
 _racer = functools.cache(LocalRacer)
 _distrusted: set[Winner] = set()
+_proven: set[object] = set()
 
 
 def tune(problems: Sequence[Problem], device: Device, settings: Settings) -> None:
@@ -47,9 +46,7 @@ def recheck(winner: Winner, kernel: Kernel, built: Built, device: Device) -> boo
     with _lock:
         if winner in _distrusted:
             return False
-        job = Job(winner.problem, {kernel.name: cloudpickle.dumps((kernel, built))}, is_timed=False)
-        outcome = _racer(device).race(job)
-        trial = outcome.trials.get(kernel.name, Trial("not measured", detail=outcome.problem_fault))
+        [trial] = proof.on_racer(winner.problem, {kernel.name: (kernel, built)}, _racer(device)).values()
         if trial.verdict == "passed":
             _save(dataclasses.replace(winner, binary=built.binary_hash))
             return True
@@ -57,6 +54,23 @@ def recheck(winner: Winner, kernel: Kernel, built: Built, device: Device) -> boo
     message = f"{kernel.name} compiles to a new binary, which is not used ({trial.verdict}: {trial.detail})"
     warnings.warn(message, KernelpoolWarning, stacklevel=1)
     return False
+
+
+def prove(kernel: Kernel, built: Built | None, problem: Problem, device: Device) -> None:
+    """Raises WrongResult unless a foreign kernel, which is about to serve without having won, passes the gate."""
+    key, entrants = (digest(kernel), problem, device.target), {kernel.name: (kernel, built)}
+    if key in _proven:
+        return
+    if device.is_emulated:
+        [trial] = proof.on_emulator(problem, entrants, device).values()
+    else:
+        with _lock:
+            [trial] = proof.on_racer(problem, entrants, _racer(device)).values()
+    if trial.verdict != "passed":
+        raise WrongResult(
+            f"{kernel.name} does not pass the gate on {problem} ({trial.verdict}): {trial.detail}"
+        )
+    _proven.add(key)
 
 
 def _save(winner: Winner) -> None:

@@ -1,19 +1,17 @@
-"""Binaries that are built already: AMD code objects, cubins, and the containers that hold them."""
+"""Kernels that are built already: cubins, fatbins, AMD code objects and offload bundles."""
 
-import hashlib
 from pathlib import Path
 
-from kernelpool.build.atomics import has_float_atomics
 from kernelpool.build.languages import Binary
-from kernelpool.isa import containers
+from kernelpool.build.languages._native import binary_of, fingerprint, lower
+from kernelpool.errors import BuildError
+from kernelpool.isa import containers, cubin, nvidia
 from kernelpool.isa.errors import naming
-from kernelpool.isa.listing import listings
-from kernelpool.manifest import Launch, Source, Workspace
+from kernelpool.manifest import Launch
 from kernelpool.manifest.guarantees import Guarantees
+from kernelpool.target import vendor_of
 
-
-def fingerprint(source: Source) -> str:
-    return hashlib.sha256(containers.read_file(Path(source.path))).hexdigest()
+__all__ = ["compile_launch", "fingerprint", "lower", "recipe"]
 
 
 def recipe(launch: Launch, known: Guarantees) -> object:
@@ -21,14 +19,21 @@ def recipe(launch: Launch, known: Guarantees) -> object:
 
 
 def compile_launch(launch: Launch, known: Guarantees, arch: str) -> Binary:
-    source = launch.source
-    image = containers.load(Path(source.path), arch)
-    with naming(source.path):
-        lines = [
-            line.text for kernel in listings(image) if kernel.name == source.entry for line in kernel.lines
-        ]
-    return Binary(image, has_float_atomics("\n".join(lines)))
+    path = launch.source.path
+    data = containers.read_file(Path(path))
+    with naming(path):
+        held = containers.images(data)
+        # Of an AMD bundle's entries for one chip, the one with the fewest demands has the shortest name.
+        if fitting := [target for target in held if _runs_on(target, arch)]:
+            return binary_of(held[max(fitting, key=lambda name: (-len(name), name))], launch.source, arch)
+        is_fatbin = data.startswith(cubin.FATBIN_MAGIC) and vendor_of(arch) == "nvidia"
+        if is_fatbin and (texts := nvidia.fatbin_ptx(data)):
+            return binary_of(nvidia.assemble_ptx(texts[-1], arch, path), launch.source, arch)
+    raise BuildError(f"{path} holds code for {', '.join(held) or 'no GPU'}, and none for {arch}")
 
 
-def lower(launch: Launch, known: Guarantees, binary: Binary) -> tuple[Launch, list[Workspace]]:
-    return launch, []
+def _runs_on(target: str, arch: str) -> bool:
+    """A cubin also runs on later chips of its generation."""
+    if vendor_of(target) == vendor_of(arch) == "nvidia":
+        return target[:-1] == arch[:-1] and target <= arch
+    return target.partition(":")[0] == arch

@@ -2,11 +2,9 @@
 
 import collections
 import dataclasses
-import hashlib
 import importlib
 import importlib.util
 import inspect
-import sys
 import threading
 from pathlib import Path
 from typing import Any
@@ -106,14 +104,8 @@ def lower(launch: Launch, known: Guarantees, binary: Binary) -> tuple[Launch, li
 
 
 def _function(source: Source) -> Any:
-    if source.path.endswith(".py"):
-        name = f"kernelpool_source_{hashlib.sha256(Path(source.path).read_bytes()).hexdigest()}"
-        spec = importlib.util.spec_from_file_location(name, source.path)
-        assert spec and spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        module = importlib.import_module(source.path)
+    is_file = source.path.endswith(".py")
+    module = python_source.run(Path(source.path)) if is_file else importlib.import_module(source.path)
     function = getattr(module, source.entry)
     while not isinstance(function, triton.JITFunction):  # under `autotune` or `heuristics`
         function = function.fn

@@ -1,0 +1,35 @@
+"""What the commands that run a kernel take: a name in the pool, or a file or folder that describes kernels."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelpool.errors import KernelpoolError
+from kernelpool.manifest import Kernel
+
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape", help='A problem, such as "m=1 n=64 k=128". Default: the edges of what it claims.'
+    ),
+]
+Device = Annotated[
+    str | None, typer.Option(help="An architecture or AMD card; emulated if this machine has none.")
+]
+
+
+def kernels_named(name: str) -> list[Kernel]:
+    from kernelpool.foreign.edit import describers
+    from kernelpool.problem import problem_types
+    from kernelpool.runtime import catalogue
+
+    if os.access(name, os.F_OK):
+        if not (found := describers(Path(name))):
+            raise KernelpoolError(
+                f"{name}: no manifest says how to launch it; `kernelpool kernel add` drafts one"
+            )
+        return found
+    entered = (kernel for op in problem_types() for kernel in catalogue.foreign(op))
+    return [kernel for kernel in entered if catalogue.is_named(kernel, name)] or [catalogue.find(name)]

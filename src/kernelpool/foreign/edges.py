@@ -1,0 +1,143 @@
+"""Small problems at the edges of what a kernel claims: the least, the most ragged and the largest sizes."""
+
+import ast
+import dataclasses
+import itertools
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from kernelpool.foreign.conditions import names_in
+from kernelpool.manifest import Kernel, Manifest
+from kernelpool.manifest.expression import parse
+from kernelpool.manifest.matcher import first_unmet, refusal
+from kernelpool.problem import Problem, ProblemError
+from kernelpool.runtime.op import op_named
+from kernelpool.runtime.site import example_site, target_facts
+from kernelpool.target import Target
+
+LARGEST_SIZE = 1 << 14
+MOST_VARIANTS = 6
+_TRIES = 300
+_MOST_TILE = 512
+
+
+def edge_problems(kernel: Kernel, target: Target) -> list[Problem]:
+    """Empty if no problem was found that the kernel accepts on the target."""
+    search = _Search(kernel, target)
+    if not (usual := search.first_accepted()):
+        return []
+    found = [usual, *search.edges(usual), *itertools.islice(search.variants(usual), MOST_VARIANTS)]
+    return list(dict.fromkeys(found))
+
+
+def first_problem(kernel: Kernel, target: Target) -> Problem | None:
+    return _Search(kernel, target).first_accepted()
+
+
+class _Search:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target, self.op = kernel, target, op_named(kernel.op)
+        self.known = target_facts(target)
+        self.names = {text: names_in(text) for text in kernel.requires}
+        grids = (
+            [text for launch in kernel.launches for text in launch.grid]
+            if isinstance(kernel, Manifest)
+            else []
+        )
+        # The numbers that stand beside each name: tiles, divisors and limits.
+        self.numbers: dict[str, set[int]] = {}
+        for text in (*kernel.requires, *grids):
+            constants = (node.value for node in ast.walk(parse(text)) if isinstance(node, ast.Constant))
+            numbers = {value for value in constants if type(value) is int and 1 < value <= LARGEST_SIZE}
+            for name in names_in(text):
+                self.numbers.setdefault(name, set()).update(numbers)
+        self.fields = {field.name: field for field in dataclasses.fields(self.op.problem)}
+        self.allowed = {name: self._allowed(name) for name in self.fields}
+        self.sizes = [
+            name
+            for name, field in self.fields.items()
+            if field.default is dataclasses.MISSING and field.type is int
+        ]
+
+    def first_accepted(self) -> Problem | None:
+        """Sizes that fill one tile and end inside another, or failing that some near the op's samples."""
+        if not all(self.allowed.values()):
+            return None
+        generator = random.Random(0)
+        starts = [self._nearest(sample, False) for sample in self.op.samples]
+        starts.insert(0, self._nearest(self.op.samples[0], is_ragged=True))
+        for attempt in range(_TRIES):
+            values = dict(starts[attempt % len(starts)])
+            changes = generator.randint(1, 3) if attempt >= len(starts) else 0
+            for name in generator.sample(sorted(values), changes):
+                values[name] = generator.choice(self.allowed[name][:8])
+            if problem := self._accepted(values):
+                return problem
+        return None
+
+    def edges(self, usual: Problem) -> Iterator[Problem]:
+        least = usual
+        for name in self.sizes:
+            allowed, tile = self.allowed[name], self._tile(name)
+            is_bounded = allowed[-1] <= max(self.numbers.get(name, ()), default=0)
+            orders = [
+                allowed,
+                allowed[1:],
+                [size for size in allowed if size % tile == 0],
+                [size for size in allowed if size > max(2 * tile, 256)],
+            ]
+            for order in (*orders, *([allowed[::-1]] if is_bounded else [])):
+                yield from itertools.islice(self._with(usual, name, order[:40]), 1)
+            least = next(self._with(least, name, allowed[:40]), least)
+        yield least
+
+    def variants(self, usual: Problem) -> Iterator[Problem]:
+        for name in [name for name in self.fields if name not in self.sizes]:
+            others = [value for value in self.allowed[name][:8] if value != getattr(usual, name)]
+            yield from itertools.islice(self._with(usual, name, others), 1)
+
+    def _with(self, problem: Problem, name: str, values: list[Any]) -> Iterator[Problem]:
+        return filter(None, (self._accepted(problem.values | {name: value}) for value in values))
+
+    def _accepted(self, values: dict[str, Any]) -> Problem | None:
+        try:
+            problem = self.op.problem(**values)
+        except ProblemError:
+            return None
+        facts = problem.values | self.known
+        if first_unmet((text for text, names in self.names.items() if names <= facts.keys()), facts):
+            return None
+        return None if refusal(self.kernel, example_site(problem, self.target).facts) else problem
+
+    def _tile(self, name: str) -> int:
+        return max(number for number in (*self.numbers.get(name, ()), 16) if number <= _MOST_TILE)
+
+    def _allowed(self, name: str) -> list[Any]:
+        """The field's values that the conditions on it alone allow, the default or the least first."""
+        field = self.fields[name]
+        if field.type is int:
+            steps = {*self.numbers.get(name, ()), 32, 128, math.lcm(*self.numbers.get(name, ()))}
+            near = (step * times + off for step in steps for times in range(1, 9) for off in (-1, 0, 1))
+            values: list[Any] = sorted(
+                size for size in {*range(600), *near, LARGEST_SIZE} if size <= LARGEST_SIZE
+            )
+            values = values if field.default == 0 else values[1:]
+        else:
+            values = list(self.op.problem.choices.get(name, (False, True)))
+        own = [text for text, names in self.names.items() if names <= {name, *self.known}]
+        allowed = [value for value in values if not first_unmet(own, {name: value, **self.known})]
+        return sorted(allowed, key=lambda value: value != field.default)
+
+    def _nearest(self, sample: Problem, is_ragged: bool) -> dict[str, Any]:
+        values = {}
+        for name, allowed in self.allowed.items():
+            own = getattr(sample, name)
+            if name in self.sizes:
+                least = self._tile(name) + 1 if is_ragged else own
+                beyond = [size for size in allowed if size >= least][: 4 if is_ragged else 1]
+                values[name] = min(beyond or allowed[-1:], key=lambda size: size & -size)
+            else:
+                values[name] = allowed[0] if is_ragged or own not in allowed else own
+        return values

@@ -1,0 +1,118 @@
+"""An edited binary as a rival of the kernel that it came from."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from kernelpool.build import Built, python_source
+from kernelpool.build.languages import language
+from kernelpool.build.languages._native import UNREACHED_ATOMICS, file_hash
+from kernelpool.errors import KernelpoolError, ManifestError
+from kernelpool.foreign import conditions, sources
+from kernelpool.foreign.discovery import Findings
+from kernelpool.foreign.document import FORMAT, MARKER
+from kernelpool.manifest import Kernel, Launch, Manifest, Source
+from kernelpool.manifest.guarantees import Guarantees
+from kernelpool.problem import Problem, problem_types
+from kernelpool.runtime import catalogue
+from kernelpool.runtime.device import Device
+from kernelpool.runtime.op import Data, op_named
+from kernelpool.runtime.plan import plan_of, run_plan
+from kernelpool.runtime.site import example_site
+from kernelpool.tuner.guarded import bits
+from kernelpool.tuner.race import MARGIN, decide
+
+ORIGINAL, EDITED = "original", "edited"
+
+
+def describers(path: Path) -> list[Kernel]:
+    """The kernels that a file describes or, failing that, those in the pool or beside it that launch it."""
+    found = Findings()
+    found.search(path)
+    if found.faults:
+        raise KernelpoolError("\n".join(found.faults))
+    if found.kernels or path.is_dir():
+        return list(found.kernels.values())
+    for neighbour in sorted(path.parent.glob("*")):
+        if neighbour.suffix in (".yaml", ".yml", ".json", ".csv"):
+            found.search(neighbour)
+    entered = (kernel for op in problem_types() for kernel in catalogue.foreign(op))
+    kernels = {kernel.name: kernel for kernel in (*entered, *found.kernels.values())}
+    return [kernel for kernel in kernels.values() if file_hash(path) in _file_hashes(kernel)]
+
+
+def with_edit(built: Built, original: Manifest, edited: Path, arch: str, name: str) -> Manifest:
+    """The original, with the edited file in place of each launch whose kernel that file holds."""
+    own = sources.resolve(Source("", edited.name, ""), edited, {}, has_grid=True)
+    launches, faults = [], []
+    for before, complete in zip(original.launches, built.manifest.launches, strict=True):
+        options = {name: value for name, value in before.source.options.items() if name == UNREACHED_ATOMICS}
+        source = dataclasses.replace(own, entry=complete.source.entry, options=options)
+        try:
+            language(own.language).compile_launch(Launch(source, (), ()), Guarantees(()), arch)
+            launches.append(dataclasses.replace(complete, source=source))
+        except ManifestError as error:
+            faults.append(str(error))
+            launches.append(before)
+    if len(faults) == len(launches):
+        raise KernelpoolError(faults[0])
+    # A build adds Triton's scratch to the workspace, and will again for the launches that are left alone.
+    used = {arg.value for launch in launches for arg in launch.args}
+    return dataclasses.replace(
+        original,
+        name=f"{original.op}.{name}",
+        origin=f"an edit of {original.name}",
+        requires=(*conditions.target_condition([arch]), *original.requires),
+        launches=tuple(launches),
+        workspace=tuple(space for space in built.manifest.workspace if space.name in used),
+    )
+
+
+def document_of(manifest: Manifest, folder: Path) -> str:
+    """A manifest that is complete already, as the text of a file in `folder`."""
+    launches = []
+    for launch in manifest.launches:
+        source = launch.source
+        path = python_source.locate(source.path) if source.language == "triton" else source.path
+        own = {name: value for name, value in _plain(source).items() if value and name != "path"}
+        launches.append(_plain(launch) | {"source": os.path.relpath(path, folder), **own})
+    fields = {MARKER: FORMAT, **_plain(manifest), "features": [conditions.EVERYTHING], "launches": launches}
+    return yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, width=120)
+
+
+def give_same_bits(problem: Problem, entrants: dict[str, tuple[Manifest, Built]], device: Device) -> bool:
+    call, site = (
+        op_named(problem.op).example(problem, Data(device.place)),
+        example_site(problem, device.target),
+    )
+    results = []
+    for kernel, built in entrants.values():
+        results.append(
+            [bits(output).clone() for output in run_plan(plan_of(kernel, built, site, device), call)]
+        )
+    return all(map(torch.equal, *results))
+
+
+def verdict(finals: list[dict[str, float]]) -> str:
+    """A difference counts only if it is as large as the tuner demands, in each of two runs."""
+    if decide(finals, ORIGINAL) == EDITED:
+        return "faster"
+    return "slower" if decide(finals, EDITED) == ORIGINAL else f"within noise ({MARGIN:.0%})"
+
+
+def _file_hashes(kernel: Kernel) -> Iterator[str]:
+    for launch in kernel.launches if isinstance(kernel, Manifest) else ():
+        if launch.source.language != "triton":
+            yield file_hash(Path(launch.source.path))
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+        return {field.name: _plain(item) for field, item in fields if item != field.default}
+    return [_plain(item) for item in value] if isinstance(value, tuple) else value
