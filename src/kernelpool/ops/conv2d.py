@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from kernelpool.dispatch import dispatcher
 from kernelpool.kernels.conv2d import vendor
@@ -70,7 +69,13 @@ def _axes(x: Tensor, w: Tensor, stride: Any, padding: Any, dilation: Any, same: 
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    return suggest_memory_format(tensor) == torch.channels_last
+    """As torch's `suggest_memory_format` decides, whose first call would spend seconds importing sympy."""
+    (n, c, h, w), least = tensor.stride(), 0
+    for size, step in zip((tensor.shape[1], tensor.shape[3], tensor.shape[2]), (c, w, h), strict=True):
+        if size == 0 or step < least:
+            return False
+        least = step * size
+    return bool(c != 0 and tensor.shape[0] != 0 and c != least <= n)
 
 
 def _check(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, *options: Any) -> list[Spec]:
@@ -104,7 +109,7 @@ def _check(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, *optio
 
 def _bind(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, *options: Any) -> Binding:
     stride, padding, dilation, same, groups = options
-    form = suggest_memory_format(x)
+    form = torch.channels_last if _is_channels_last(x) else torch.contiguous_format
     problem = Conv.of(
         image=(x.shape[2], x.shape[3]),
         taps=(w.shape[2], w.shape[3]),
@@ -118,7 +123,7 @@ def _bind(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, *options: Any)
         same=same,
         dtype=dtype_name(x.dtype),
         layout="nhwc" if form == torch.channels_last else "nchw",
-        mixed=form != suggest_memory_format(w),
+        mixed=_is_channels_last(x) != _is_channels_last(w),
         bias=bias is not None,
         sliced=not x.is_contiguous(memory_format=form) or alignment(x) < WIDEST_ALIGNMENT,
     )

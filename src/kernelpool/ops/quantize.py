@@ -40,9 +40,12 @@ def quantize(
     return _dispatch((x, None, None), (scheme, dtype, rounding))
 
 
-@torch.compiler.assume_constant_result
 def _native_fp8(place: torch.device) -> torch.dtype:
     return TORCH_DTYPES["fp8" if place.type == "meta" else local.settings.device_for(place).target.fp8]
+
+
+# All that `torch.compiler.assume_constant_result` does, after seconds of importing the compiler and Triton.
+_native_fp8._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _check(x: Tensor, values: Any, scale: Any, scheme: str, dtype: torch.dtype, rounding: str) -> list[Spec]:
