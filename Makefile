@@ -3,8 +3,10 @@ PYTHON ?= python3
 # Further requirements, such as `PINS=torch==2.11.0` to test against an older torch and its Triton.
 PINS ?=
 BIN = $(VENV)/bin
+TARGETS ?= sm_90,gfx942,gfx950,gfx1201
+PACK = src/kernelpool/data/general.pack
 
-.PHONY: run test lint
+.PHONY: run test lint dist
 
 run: $(VENV)/.installed
 	$(BIN)/kernelpool tune example
@@ -18,6 +20,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+dist: $(VENV)/.installed-release
+	rm -rf dist
+	trap 'rm -f $(PACK)' EXIT && \
+	    $(BIN)/kernelpool pack build --no-winners --target $(TARGETS) -o $(PACK) && $(BIN)/python -m build -q
+	$(BIN)/python release/check_wheel.py dist/*.whl $(TARGETS)
+	PYTHON=$(PYTHON) release/smoke_test.sh dist/*.whl $(PINS)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -27,4 +36,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -q -e '.[dev]' $(PINS)
+	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-release: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[release]' $(PINS)
 	touch $@ $(VENV)/.installed

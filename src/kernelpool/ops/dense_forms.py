@@ -89,10 +89,10 @@ FORMS = {
             "bias": Dense("dtype", "n", "bias"),
             "out": Dense(_or("out", "dtype"), "b; m; n"),
         },
-        [_unless_same("out", "dtype")],
+        [_unless_same("out", "dtype"), ("lanes", "2 if dtype == 'fp64' else 4 if dtype == 'fp32' else 8")],
         [
             "not out or (out == 'fp32' and dtype != 'fp64')",
-            "not w_layout or (n % 16 == 0 and k % (2 if dtype == 'fp64' else 4 if dtype == 'fp32' else 8) == 0)",
+            "not w_layout or (n % 16 == 0 and k % lanes == 0)",
         ],
     ),
     "a8w8": Form(

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class General:
     usual: tuple[str, ...]  # shapes, by rising elastic size; each one's kernel serves up to that size
-    awkward: tuple[str, ...]  # shapes that only a kernel with no conditions on sizes and strides takes
+    awkward: tuple[str, ...]  # ragged, unaligned and past 2 GiB: only a kernel that takes anything takes them
     kinds: tuple[str, ...] = ("",)  # types and options; the first is the commonest
     flags: tuple[str, ...] = ()  # whole-number fields that belong to the kind, not to the shape
 
 
 def _gemms(kinds: tuple[str, ...], awkward_k: int = 4099) -> General:
     usual = tuple(f"m={m} n=4096 k=4096" for m in (1, 16, 64, 256, 4096))
-    return General(usual, (f"m=1031 n=4099 k={awkward_k} sliced=1",), kinds)
+    return General(usual, (f"m=40009 n=40009 k={awkward_k} sliced=1",), kinds)
 
 
 def _crossed(*choices: tuple[str, ...]) -> tuple[str, ...]:
@@ -34,7 +34,7 @@ GENERAL = {
     "a4w4": _gemms(_OUTS, awkward_k=4128),
     "quantize": General(
         usual=("m=4096 k=4096",),
-        awkward=("m=259 k=1000003 sliced=1", "m=259 k=1000032 sliced=1"),
+        awkward=("m=2503 k=1000003 sliced=1", "m=2503 k=1000032 sliced=1"),
         kinds=(
             *(f"scheme={scheme}" for scheme in ("row", "tensor", "1x128", "128x128", "mxfp4")),
             "scheme=row q=int8",
@@ -47,7 +47,7 @@ GENERAL = {
             "n=32 c=256 h=28 k=256 r=3 g=32",
             "n=32 c=256 h=28 k=256 r=3",
         ),
-        awkward=("n=3 c=67 h=29 k=131 r=2 rw=3 s=2 d=2 sliced=1",),
+        awkward=("n=60013 c=67 h=29 k=131 r=2 rw=3 s=2 d=2 sliced=1",),
         kinds=_crossed(_DTYPES, _BIASES),
     ),
     "moe": General(
