@@ -84,10 +84,8 @@ def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
     if problem.m > 1 or problem.dtype not in HALVES:
         return
     ahead, one_load = 8 * has_dependent_launch(target), 8 * lanes_of(target)
-    rows = min(next_pow2(cdiv(problem.b * problem.n, 4 * target.cus)), 4)
-    for bn, most_k in dict.fromkeys(
-        [(rows, 4096), (rows, 2048), (2 * rows, 1024), (max(rows // 2, 1), 4096)]
-    ):
+    # Blocks small enough to spread evenly over the SMs, and steps that leave little of the last one empty.
+    rows = min(next_pow2(cdiv(problem.b * problem.n, 8 * target.cus)), 8)
+    for bn, most_k in ((min(rows, 2), 4096), (rows, 1024), (1, 4096), (min(rows, 4), 2048), (2 * rows, 512)):
         bk = max(min(next_pow2(problem.k), most_k), one_load)
-        warps = min(bk // one_load, 8 if bn * bk > 8192 else 4)
-        yield types_of(problem) | {"bn": bn, "bk": bk, "warps": warps, "ahead": ahead}
+        yield types_of(problem) | {"bn": bn, "bk": bk, "warps": min(bk // one_load, 4), "ahead": ahead}

@@ -33,7 +33,7 @@ class Tiling:
     split: int = 1
     cluster: int = 0  # the blocks that divide K sum through shared memory, not through the workspace
     # A letter each for x, w and out: aligned and packed along the last dimension (p), or for the inputs along
-    # the rows (t); or any strides (a); or for w, in AITER's pre-shuffle (s).
+    # the rows (t); packed but unaligned (u); or any strides (a); or for w, in AITER's pre-shuffle (s).
     form: str = "ppp"
     whole_k: int = 0
     wide: int = 0  # 64-bit offsets
@@ -117,6 +117,8 @@ def _conditions(operands: Operands, t: Tiling, dtypes: dict[str, str]) -> list[s
         elif form == "t":
             aligned = (f"{value} % {lanes} == 0" for value in (rows, f"{name}.stride0", f"{name}.stride2"))
             conditions += [f"{name}.align % 16 == 0", f"{name}.stride1 == 1", *aligned]
+        elif form == "u":
+            conditions.append(f"{name}.stride2 == 1")
         conditions += fp8.conditions(dtype, operands.decode)
     conditions += [f"k % {t.bk} == 0"] * t.whole_k
     conditions += [] if t.wide else under_2gib(*dtypes, *(["x_scale", "w_scale"] if operands.scales else []))

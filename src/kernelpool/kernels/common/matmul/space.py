@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, has_dependent_launch, lanes_of, next_pow2
@@ -13,32 +13,33 @@ from kernelpool.target import Target
 
 MOST_SKINNY_ROWS = 512
 _RACED = 8
-_CUS_OF_A_DIE = {"gfx942": 38, "gfx950": 32}
+_PIPELINES = ((128, 4), (128, 6), (256, 4), (512, 3))  # the bytes of K in a step, and the steps in flight
 
 
 def skinny(problem: Any, operands: Operands, target: Target) -> Iterator[Parameters]:
     """Few rows of x: w streams through small tiles, and K is split until every SM has work."""
-    if problem.m > MOST_SKINNY_ROWS:
-        return
-    rows = [bm for bm in (16, 32, 64, 128) if bm <= max(next_pow2(problem.m), 16)]
-    tilings = []
-    for bm, bn in itertools.product(rows, (16, 32, 64, 128)):
-        if bm * bn > 64 * 128 or bm > 2 * bn:
-            continue
-        whole = _tiling(problem, operands, target, bm, bn, swap=1)
-        tiles = problem.b * cdiv(problem.m, bm) * cdiv(problem.n, bn)
-        tilings.append(whole)
-        for split in (2, 3, 4, 6, 8, 16):
-            if tiles * split <= 8 * target.cus and cdiv(problem.k, whole.bk) >= split:
-                in_cluster = (
-                    target.arch == "sm_90"
-                    and split in (2, 4, 8, 16)
-                    and cluster_sum.suits(bn, bm, whole.warps)
-                )
-                tilings.append(
-                    _tiling(problem, operands, target, bm, bn, swap=1, split=split, cluster=int(in_cluster))
-                )
-    yield from _ranked(tilings, problem, operands, target, _RACED)
+    if problem.m <= MOST_SKINNY_ROWS:
+        yield from _ranked(
+            dict.fromkeys(_streaming(problem, operands, target)), problem, operands, target, _RACED
+        )
+
+
+def _streaming(problem: Any, operands: Operands, target: Target) -> Iterator[Tiling]:
+    has_clusters = target.arch == "sm_90"
+    least = 8 if has_clusters else 16
+    rows = [bm for bm in (8, 16, 32, 64) if least <= bm <= max(next_pow2(problem.m), 16)]
+    # Hopper's matrix unit is fast only on 64 rows at a time.
+    columns, splits = (
+        ((64, 128), (1, 2, 4, 8, 16)) if has_clusters else ((16, 32, 64), (1, 2, 3, 4, 6, 8, 16))
+    )
+    for bm, bn, split, (row_bytes, stages) in itertools.product(rows, columns, splits, _PIPELINES):
+        choices = {"swap": 1, "split": split, "cluster": int(has_clusters and split > 1)}
+        tiling = _tiling(problem, operands, target, bm, bn, row_bytes, stages, **choices)
+        blocks = problem.b * cdiv(problem.m, bm) * cdiv(problem.n, bn) * split
+        if bm <= 2 * bn and (
+            split == 1 or (blocks <= 8 * target.cus and split <= cdiv(problem.k, tiling.bk))
+        ):
+            yield tiling
 
 
 def tiled(problem: Any, operands: Operands, target: Target) -> Iterator[Parameters]:
@@ -49,23 +50,31 @@ def tiled(problem: Any, operands: Operands, target: Target) -> Iterator[Paramete
     if operands.scales != "block" and not operands.decode and target.arch not in ("gfx1201", "gfx90a"):
         shapes += [(128, 256)] if operands.x not in ("fp8", "fp8fnuz") or target.vendor == "amd" else []
     tilings = [
-        _tiling(problem, operands, target, bm, bn) for bm, bn in shapes if bm <= max(next_pow2(problem.m), 64)
+        _tiling(problem, operands, target, bm, bn, 128, 4)
+        for bm, bn in shapes
+        if bm <= max(next_pow2(problem.m), 64)
     ]
     yield from _ranked(tilings, problem, operands, target, 3 if problem.m > 64 else 1)
     yield _parameters(Tiling(64, 64, 32, 4, 2, form="aaa", wide=1))
 
 
-def _tiling(problem: Any, operands: Operands, target: Target, bm: int, bn: int, **choices: int) -> Tiling:
+def _tiling(
+    problem: Any,
+    operands: Operands,
+    target: Target,
+    bm: int,
+    bn: int,
+    row_bytes: int,
+    stages: int,
+    **choices: int,
+) -> Tiling:
     item, is_nvidia, form = DTYPE_BYTES[operands.x], target.vendor == "nvidia", _form(problem, operands)
-    is_streaming, is_plain = bool(choices.get("swap")), "a" not in form[:2] and not operands.decode
-    row_bytes = min(max(16384 // (bm + bn) // 128 * 128, 128), 512) if is_streaming and is_plain else 128
-    bk = min(next_pow2(row_bytes) // item, 128 if operands.scales == "block" else 512) // (
-        1 if is_plain else 2
-    )
-    # A streaming block leaves room for another, so that the next launch can start beside it.
-    room = min(target.shared_bytes, 110 * 1024) if is_streaming else target.shared_bytes - 4096
-    room -= cluster_sum.shared_bytes(bn, bm) if choices.get("cluster") else 0
-    stages = min(room // ((bm + bn) * bk * item), 6 if is_streaming else 4) if is_nvidia and is_plain else 2
+    is_streaming, is_plain = bool(choices.get("swap")), not (set(form[:2]) & set("au") or operands.decode)
+    room = target.shared_bytes - 4096 - (cluster_sum.shared_bytes(bn, bm) if choices.get("cluster") else 0)
+    while (bm + bn) * row_bytes * (3 if is_nvidia else 2) > room and row_bytes > 128:
+        row_bytes //= 2
+    bk = min(row_bytes // item, 128 if operands.scales == "block" else 512) if is_plain else 64 // item
+    stages = min(room // ((bm + bn) * bk * item), stages) if is_nvidia and is_plain else 2
     largest = max(problem.m * problem.k, problem.n * problem.k, problem.m * problem.n) * problem.b
     dependent = has_dependent_launch(target)
     return Tiling(
@@ -79,7 +88,7 @@ def _tiling(problem: Any, operands: Operands, target: Target, bm: int, bn: int, 
         wide=int(largest * max(item, DTYPE_BYTES[operands.out]) >= 1 << 30),
         ahead=8 * dependent,
         dependent=int(dependent),
-        xcds=1 if is_streaming else cdiv(target.cus, _CUS_OF_A_DIE.get(target.arch, target.cus)),
+        xcds=1 if is_streaming else target.xcds,
         **choices,
     )
 
@@ -90,7 +99,7 @@ def _form(problem: Any, operands: Operands) -> str:
             return "s"
         is_transposed = name in problem.transposed
         if problem.sliced or (rows if is_transposed else columns) * DTYPE_BYTES[dtype] % 16:
-            return "a"
+            return "a" if is_transposed else "u"
         return "t" if is_transposed else "p"
 
     inputs = letter("x", operands.x, problem.m, problem.k) + letter("w", operands.w, problem.n, problem.k)
@@ -98,7 +107,7 @@ def _form(problem: Any, operands: Operands) -> str:
 
 
 def _ranked(
-    tilings: list[Tiling], problem: Any, operands: Operands, target: Target, count: int
+    tilings: Iterable[Tiling], problem: Any, operands: Operands, target: Target, count: int
 ) -> Iterator[Parameters]:
     yield from map(_parameters, sorted(tilings, key=lambda t: estimate(t, problem, operands, target))[:count])
 

@@ -1,0 +1,42 @@
+"""Cross-compiling, for the architectures that the emulator's tests do not run."""
+
+import re
+
+import pytest
+
+from kernelpool.build import build
+from kernelpool.build.built import units_of
+from kernelpool.build.languages.triton import ptx
+from kernelpool.manifest import Manifest
+from kernelpool.manifest.matcher import refusal
+from kernelpool.problem import problem_types
+from kernelpool.runtime import catalogue
+from kernelpool.runtime.op import op_named
+from kernelpool.runtime.site import example_site
+from kernelpool.target import Target
+
+TARGETS = [Target("sm_80", "A100", 108), Target("sm_90", "H100", 132), Target("gfx90a", "MI250", 104)]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
+@pytest.mark.parametrize("op", sorted(problem_types()))
+def test_every_family_builds(op, target):
+    for family in (family for family in catalogue.families(op) if catalogue.runs_on(op, family, target)):
+        accepted = (
+            kernel
+            for problem in op_named(op).samples
+            for kernel in catalogue.members(family, problem, target)
+            if not refusal(kernel, example_site(problem, target).facts)
+        )
+        kernel = next(accepted)
+        assert catalogue.find(kernel.name) == kernel
+        assert not isinstance(kernel, Manifest) or all(build(kernel, target.arch).images)
+
+
+@pytest.mark.parametrize(("bm", "bn"), [(8, 64), (16, 64), (64, 64), (8, 128), (32, 128)])
+def test_a_cluster_sends_each_sum_once(bm, bn):
+    """Its barrier counts bytes, so a layout in which two warps held the same sums would open it early."""
+    name = f"gemm.skinny:bm={bm}:bn={bn}:bk=64:warps=4:stages=3:swap=1:split=4:cluster=1"
+    (unit,) = units_of(catalogue.find(name), "sm_90")
+    pairs = re.findall(r"st\.async\S*\.v2\.", ptx(unit.launch, unit.known, "sm_90"))
+    assert 2 * len(pairs) * 128 == bm * bn
