@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch._dynamo
 
 from kernelpool.bench.floor import floor_us
 from kernelpool.dispatch import dispatcher
@@ -41,6 +42,8 @@ class Measurement:
         return min(self.peers.values()) / self.us if self.peers else None
 
 
+# Past its usual limits, a compiled peer would run eagerly without a word.
+@torch._dynamo.config.patch(recompile_limit=1 << 16, accumulated_recompile_limit=1 << 16)
 @torch.no_grad()
 def measure(problem: Problem, device: Device, mode: str = "graph", *, with_peers: bool = True) -> Measurement:
     """`mode` is "graph", "eager", or "compile" for an eager call of a `torch.compile`d function."""
@@ -55,7 +58,7 @@ def measure(problem: Problem, device: Device, mode: str = "graph", *, with_peers
         return functools.partial(dispatch, flat[: len(op.tensors)], flat[len(op.tensors) :])
 
     if mode == "compile":
-        torch.compiler.reset()  # or a long list would pass its limit of recompilations
+        torch.compiler.reset()  # or each call would check the guards of every earlier problem
     with exclusive(device):
         timer = Timer(problem, call, device, _SAMPLE_US)
         sampler = timer.in_graph if mode == "graph" else timer.eagerly
