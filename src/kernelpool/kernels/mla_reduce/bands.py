@@ -16,7 +16,7 @@ def vector_of(dtype: str) -> int:
 
 def arguments(dtype: str, out: str) -> list[Arg]:
     sizes = describe.ints(
-        "b", "h", "d", "q", "keep_out", "keep_lse", rows="partial_out.size0", entries="partial_map.size0"
+        "b", "s", "h", "d", "q", "keep_out", "keep_lse", rows="partial_out.size0", entries="partial_map.size0"
     )
     return [
         *describe.strided("partial_out", dtype, 3),
@@ -51,6 +51,6 @@ def shapes(problem: Reduce, target: Target) -> Iterator[Parameters]:
             splits = min(
                 max(next_pow2(problem.s), 4), 256 * line // band, 8 if rows > 4 * target.cus else 128
             )
-            for loads in (8, 4, 2):
+            for loads in (8, 4, 16):
                 warps = splits * band // (vector * describe.lanes_of(target) * loads)
                 yield {"splits": splits, "width": band, "warps": min(max(warps, 1), 8)}

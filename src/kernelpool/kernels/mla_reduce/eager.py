@@ -20,7 +20,7 @@ from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.mla_reduce import Reduce
 from kernelpool.target import Target
 
-MOST_ROUNDS = 8  # of `splits` splits each, were one tile to own the whole map
+MOST_ROUNDS = 16  # of `splits` splits each, were one tile to own the whole map
 
 
 @gluon.jit
@@ -43,36 +43,48 @@ def reduce_eager(
     partials, entries = (partial_out, partial_lse, sizes), sizes.entries
     if AHEAD:
         gdc_launch_dependents()
-    tile, step, head, left = shared.place_of(gl.program_id(0), sizes, WIDTH)
-    split, lane = shared.band_of(SPLITS, WIDTH, VECTOR, 32)
-    place = (step, head, left + lane)
-    early_begin, early_end = bounds_of(indptr, tile, entries, True)
-    guess = firsts_of(partial_map, early_begin, early_end, split, True)
+    tile, head = gl.program_id(2), gl.program_id(1)
+    step, left = shared.place_of(gl.program_id(0), sizes.q, WIDTH)
+    split, column = shared.spread(SPLITS, 32), left + shared.columns_of(SPLITS, WIDTH, VECTOR, 32)
     if GRAIN:
-        shared.prefetch_band(partials, guess, (step, head, left), WIDTH, VECTOR, GRAIN)
+        early_begin, early_end = shared.prefetch_band(
+            partials, indptr, partial_map, tile, (step, head, left), SPLITS, WIDTH, GRAIN
+        )
+    else:
+        early_begin, early_end = bounds_of(indptr, tile, entries)
+    guess = firsts_of(partial_map, early_begin, early_end, split)
+    offsets, of_logs = shared.locate(partials, guess, step, head)
+    band_offsets = shared.down_the_band(offsets, column)
     gdc_wait()
     if not AHEAD:
         gdc_launch_dependents()
-    begin, end = bounds_of(indptr, tile, entries)
+    logs = gl.load(of_logs, offsets >= 0, shared.NOTHING)
     firsts = firsts_of(partial_map, early_begin, early_end, split)
-    values, logs = shared.gathered(partials, guess, place)
-    if (begin != early_begin) | (end != early_end):
-        firsts = firsts_of(partial_map, begin, end, split)
-    of_values, inside, of_logs, exists = shared.locate(partials, firsts, place)
-    values = gl.load(of_values, inside & (firsts != guess)[:, None], values)
-    logs = gl.load(of_logs, exists & (firsts != guess), gl.where(exists, logs, shared.NOTHING))
-    sums = shared.summed(values, logs)
-    if end - begin > SPLITS:
-        sums = shared.with_later_splits(sums, partials, partial_map, begin + SPLITS, end, split, place)
-    shared.store_row((out, lse_out, sizes), sums, tile * sizes.q + step, place, end <= begin, OUT)
+    begin, end = bounds_of(indptr, tile, entries)
+    values = shared.band_at(partials, band_offsets, column)
+    # A wrong guess shows as an infinite peak, which saves a reduction of its own.
+    peak = gl.max(gl.where(firsts == guess, logs, -shared.NOTHING), 0)
+    total, merged = shared.summed(values, logs, peak, column)
+    start = begin + SPLITS
+    if (begin != early_begin) | (end != early_end) | (peak == -shared.NOTHING):
+        peak, total, merged = shared.no_sums(column)
+        start = begin
+    place = (step, head, column)
+    if start < end:
+        peak, total, merged = shared.with_later_splits(
+            (peak, total, merged), partials, partial_map, start, end, split, place
+        )
+    shared.store_row(
+        (out, lse_out, sizes), (peak, total, merged), tile * sizes.q + step, place, end <= begin, OUT
+    )
 
 
 def kernel(
-    dtype: str, out: str, splits: int, width: int, warps: int, ahead: int = 0, grain: int = 2
+    dtype: str, out: str, splits: int, width: int, warps: int, ahead: int = 0, grain: int = 16
 ) -> Manifest:
     constants = {"SPLITS": splits, "WIDTH": width, "VECTOR": bands.vector_of(dtype), "OUT": out}
     constants |= {"AHEAD": ahead, "GRAIN": grain}
-    grid, args = [f"b * q * h * cdiv(d, {width})"], bands.arguments(dtype, out)
+    grid, args = [f"q * cdiv(d, {width})", "h", "b"], bands.arguments(dtype, out)
     launch = describe.launch(reduce_eager, grid, args, constants, warps=warps, dependent=True)
     requires = (*bands.conditions(dtype, out, True), "not mapped", f"b * s <= {MOST_ROUNDS * splits}")
     return Manifest(requires=requires, launches=(launch,))
@@ -80,6 +92,12 @@ def kernel(
 
 def space(problem: Reduce, target: Target) -> Iterator[Parameters]:
     if describe.has_dependent_launch(target) and not problem.mapped:
-        for shape in bands.shapes(problem, target):
+        for index, shape in enumerate(bands.shapes(problem, target)):
             if problem.b * problem.s <= MOST_ROUNDS * shape["splits"]:
-                yield {"dtype": problem.dtype, "out": problem.out} | shape
+                yield {"dtype": problem.dtype, "out": problem.out} | shape | {"ahead": 1}
+                for ahead, grain in ((0, 16), (1, 0), (1, 1), (1, 8), (1, 32)) if index in (0, 3) else ():
+                    yield (
+                        {"dtype": problem.dtype, "out": problem.out}
+                        | shape
+                        | {"ahead": ahead, "grain": grain}
+                    )

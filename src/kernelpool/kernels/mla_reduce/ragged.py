@@ -2,7 +2,7 @@
 
 Most blocks take a wide band of one head of a tile. Where an output is kept, there are only enough of them
 to fill the GPU, and each steps over its share of the empty tiles many at a time. A tile with far more splits
-than the average is left to the first `helpers` blocks, which all work on it in narrow bands.
+than the average is left to the first blocks of the grid, which all work on it in narrow bands.
 """
 
 from collections.abc import Iterator
@@ -17,11 +17,12 @@ from kernelpool.kernels.common.describe import Parameters
 from kernelpool.kernels.mla_reduce import bands
 from kernelpool.kernels.mla_reduce.splits import (
     NOTHING,
-    band_of,
     bounds_of,
-    firsts_of,
+    columns_of,
+    no_sums,
     place_of,
     prefetch_band,
+    spread,
     store_row,
     with_later_splits,
 )
@@ -53,24 +54,22 @@ def reduce_ragged(
     if AHEAD:
         gdc_launch_dependents()
     call = ((partial_out, partial_lse, sizes), (out, lse_out, sizes), partial_map, shares)
-    if gl.program_id(0) < shares.helpers:
+    tile, head = gl.program_id(2) - shares.helping_tiles, gl.program_id(1)
+    if tile < 0:
         wait_for_inputs(DEPENDENT)
         _help(call, indptr, final_map, sizes, shares, VECTOR, LANES, OUT)
     else:
-        tile, step, head, left = place_of(gl.program_id(0) - shares.helpers, sizes, WIDTH)
-        split, lane = band_of(SPLITS, WIDTH, VECTOR, LANES)
-        if DEPENDENT and GRAIN > 0 and gl.program_id(0) < shares.early_blocks:
-            # The maps may not be final yet. What they hold now only steers the prefetch.
-            begin, end = bounds_of(indptr, tile, sizes.entries, True)
-            guess = firsts_of(partial_map, begin, end, split, True)
-            prefetch_band(call[0], guess, (step, head, left), WIDTH, VECTOR, GRAIN)
+        step, left = place_of(gl.program_id(0), sizes.q, WIDTH)
+        split, lane = spread(SPLITS, LANES), columns_of(SPLITS, WIDTH, VECTOR, LANES)
+        if DEPENDENT and GRAIN > 0 and tile < shares.early_tiles:
+            prefetch_band(call[0], indptr, partial_map, tile, (step, head, left), SPLITS, WIDTH, GRAIN)
         wait_for_inputs(DEPENDENT)
         while tile < sizes.b:
             begin, end = bounds_of(indptr, tile, sizes.entries)
             if end - begin <= shares.most_splits:
                 _merge_rows(call, final_map, tile, begin, end, split, (step, head, left + lane), OUT)
             tile += shares.stride
-            if tile < sizes.b:
+            if (tile < sizes.b) & (sizes.keep_out != 0):
                 tile = _skip_empty(indptr, lse_out, sizes, tile, shares.stride, (step, head, left), LANES)
 
 
@@ -86,18 +85,23 @@ def _help(
     OUT: gl.constexpr,
 ) -> None:
     NARROW: gl.constexpr = 32 if VECTOR == 1 else 8 * VECTOR
-    split, lane = band_of(8 * VECTOR * LANES * gl.num_warps() // NARROW, NARROW, VECTOR, LANES)
-    per_tile = sizes.q * sizes.h * ((sizes.d + NARROW - 1) // NARROW)
-    scan, band, tile = _scan(4, LANES), gl.program_id(0), 0
+    SPLITS: gl.constexpr = 8 * VECTOR * LANES * gl.num_warps() // NARROW
+    split, lane = spread(SPLITS, LANES), columns_of(SPLITS, NARROW, VECTOR, LANES)
+    per_head = sizes.q * ((sizes.d + NARROW - 1) // NARROW)
+    helpers = shares.helping_tiles * sizes.h * gl.num_programs(0)
+    band = (gl.program_id(2) * sizes.h + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
+    scan, tile = spread(4 * LANES * gl.num_warps(), LANES), 0
     while tile < sizes.b:
         found = _first_over(indptr, sizes, tile + scan, shares.most_splits)
         if found < sizes.b:
             begin, end = bounds_of(indptr, found, sizes.entries)
-            while band < per_tile:
-                _, step, head, left = place_of(band, sizes, NARROW)
-                _merge_rows(call, final_map, found, begin, end, split, (step, head, left + lane), OUT)
-                band += shares.helpers
-            band -= per_tile
+            while band < per_head * sizes.h:
+                step, left = place_of(band % per_head, sizes.q, NARROW)
+                _merge_rows(
+                    call, final_map, found, begin, end, split, (step, band // per_head, left + lane), OUT
+                )
+                band += helpers
+            band -= per_head * sizes.h
         tile = gl.where(found < sizes.b, found + 1, tile + scan.shape[0])
 
 
@@ -113,17 +117,12 @@ def _skip_empty(
 ) -> gl.tensor:
     """The block's next tile with any splits, or else the first that it has not looked at."""
     step, head, left = place
-    tiles = tile + _scan(1, LANES) * stride
+    tiles = tile + spread(LANES * gl.num_warps(), LANES) * stride
     found = gl.minimum(_first_over(indptr, sizes, tiles, 0), tile + tiles.shape[0] * stride)
     if (sizes.keep_lse == 0) & (left == 0):
         addresses = lse_out.at + head * lse_out.step1 + (tiles * sizes.q + step) * lse_out.step0
         gl.store(addresses, NOTHING, tiles < found)
     return found
-
-
-@gluon.jit
-def _scan(EACH: gl.constexpr, LANES: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, EACH * LANES * gl.num_warps(), gl.BlockedLayout([1], [LANES], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -153,8 +152,9 @@ def _merge_rows(
         start, stop = gl.load(final_map + 2 * tile), gl.minimum(gl.load(final_map + 2 * tile + 1), out_rows)
         length = gl.where((start >= 0) & (start < stop), stop - start, 0)
     for step in range(first_step, length, q):
-        sums = (gl.to_tensor(NOTHING), gl.to_tensor(0.0), (0 * column).to(gl.float32))
-        sums = with_later_splits(sums, partials, partial_map, begin, end, split, (step, head, column))
+        sums = with_later_splits(
+            no_sums(column), partials, partial_map, begin, end, split, (step, head, column)
+        )
         store_row(results, sums, start + step, (step, head, column), end <= begin, OUT)
 
 
@@ -168,19 +168,18 @@ def kernel(
     mapped: int = 0,
     packed: int = 1,
     dependent: int = 0,
-    grain: int = 2,
+    grain: int = 16,
     ahead: int = 0,
 ) -> Manifest:
     per_tile, most_splits = f"(q * h * cdiv(d, {width}))", f"max({8 * splits}, 4 * s)"
-    helpers = f"(cus * {8 // warps} if partial_map.size0 > {most_splits} else 0)"
-    stride = f"(min(b, cdiv(cus * 32, {per_tile})) if keep_out else b)"
-    early_blocks = f"cus * {min(32 // warps, 24)}"
+    helping = f"(cdiv(cus * {8 // warps}, {per_tile}) if partial_map.size0 > {most_splits} else 0)"
+    stride = f"min(b, cdiv(cus * 16, {per_tile}) if keep_out else 1 << 15)"
     shares = describe.ints(
         out_rows="out.size0",
-        helpers=helpers,
+        helping_tiles=helping,
         most_splits=most_splits,
         stride=stride,
-        early_blocks=early_blocks,
+        early_tiles=f"cdiv(cus * {min(32 // warps, 24)}, {per_tile})",
     )
     args = [
         *bands.arguments(dtype, out),
@@ -197,7 +196,7 @@ def kernel(
         "GRAIN": grain,
         "AHEAD": ahead,
     }
-    grid = [f"{helpers} + {stride} * {per_tile}"]
+    grid = [f"q * cdiv(d, {width})", "h", f"{helping} + {stride}"]
     launch = describe.launch(reduce_ragged, grid, args, constants, warps=warps, dependent=bool(dependent))
     requires = (*bands.conditions(dtype, out, bool(packed)), f"mapped == {bool(mapped)}", "b < 1 << 30")
     return Manifest(requires=requires, launches=(launch,))
@@ -206,6 +205,12 @@ def kernel(
 def space(problem: Reduce, target: Target) -> Iterator[Parameters]:
     kind = {"dtype": problem.dtype, "out": problem.out, "mapped": int(problem.mapped)}
     kind["lanes"] = describe.lanes_of(target)
-    for shape in bands.shapes(problem, target):
+    for index, shape in enumerate(bands.shapes(problem, target)):
         yield kind | shape | {"dependent": int(describe.has_dependent_launch(target))}
+        for ahead, grain in (
+            ((1, 16), (0, 0), (1, 1), (0, 1), (1, 32), (0, 32))
+            if index == 0 and describe.has_dependent_launch(target)
+            else ()
+        ):
+            yield kind | shape | {"dependent": 1, "ahead": ahead, "grain": grain}
     yield kind | {"splits": 8, "width": 128, "warps": 4, "packed": 0}

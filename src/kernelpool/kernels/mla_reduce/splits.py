@@ -1,8 +1,10 @@
 """What the families share: a running softmax over one head's splits, for a band of its columns.
 
-This is Gluon so that the map, the lse and the partials have one layout. Triton gives each its own, and then
-spends longer moving them through shared memory than loading them.
+One thread does the work on a split's map entry and lse, and passes only its offset and its weight to
+the threads that load it. That takes Gluon: Triton would move the partials themselves between layouts.
 """
+
+import math
 
 import triton
 from triton.experimental import gluon
@@ -12,95 +14,125 @@ from kernelpool.kernels.common.dependent import prefetch
 from kernelpool.kernels.common.quantizing import to_eight_bits
 
 NOTHING = gl.constexpr(float("-inf"))
+_LOG2_E = gl.constexpr(math.log2(math.e))
 
 
 @triton.constexpr_function
-def band_layout(width: int, vector: int, lanes: int, warps: int) -> gl.BlockedLayout:
+def band_layout(splits: int, width: int, vector: int, lanes: int, warps: int) -> gl.BlockedLayout:
     """Threads spread along the columns first, and those left over along the splits."""
     across = min(width // vector, lanes)
     warps_across = min(width // vector // across, warps)
-    return gl.BlockedLayout(
-        [1, vector], [lanes // across, across], [warps // warps_across, warps_across], [1, 0]
-    )
+    threads, warps_down = [lanes // across, across], warps // warps_across
+    each = max(splits // (threads[0] * warps_down), 1)
+    return gl.BlockedLayout([each, vector], threads, [warps_down, warps_across], [1, 0])
 
 
 @gluon.jit
-def band_of(SPLITS: gl.constexpr, WIDTH: gl.constexpr, VECTOR: gl.constexpr, LANES: gl.constexpr) -> gl.tuple:
-    """The indices of a band's splits and of its columns."""
-    LAYOUT: gl.constexpr = band_layout(WIDTH, VECTOR, LANES, gl.num_warps())
-    return gl.arange(0, SPLITS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+def spread(COUNT: gl.constexpr, LANES: gl.constexpr) -> gl.tensor:
+    """Indices, one to a thread."""
+    return gl.arange(0, COUNT, gl.BlockedLayout([1], [LANES], [gl.num_warps()], [0]))
 
 
 @gluon.jit
-def place_of(block: gl.tensor, sizes: gl.tuple, WIDTH: gl.constexpr) -> gl.tuple:
-    """A block's tile, its row within the tile, its head and its first column."""
-    q, h, bands = sizes.q, sizes.h, (sizes.d.to(gl.uint32) + WIDTH - 1) // WIDTH
-    of_head = block.to(gl.uint32) // bands
-    of_row = of_head // h.to(gl.uint32)
-    tile = (of_row // q.to(gl.uint32)).to(gl.int32)
-    left = (block - (of_head * bands).to(gl.int32)) * WIDTH
-    return tile, of_row.to(gl.int32) - tile * q, of_head.to(gl.int32) - of_row.to(gl.int32) * h, left
+def columns_of(
+    SPLITS: gl.constexpr, WIDTH: gl.constexpr, VECTOR: gl.constexpr, LANES: gl.constexpr
+) -> gl.tensor:
+    return gl.arange(0, WIDTH, gl.SliceLayout(0, band_layout(SPLITS, WIDTH, VECTOR, LANES, gl.num_warps())))
 
 
 @gluon.jit
-def bounds_of(
-    indptr: gl.tensor, tile: gl.tensor, entries: gl.tensor, EARLY: gl.constexpr = False
-) -> gl.tuple:
-    """The part of partial_map that a tile owns. EARLY loads go past L1, so they leave nothing stale there."""
-    begin, end = gl.load(indptr + tile, volatile=EARLY), gl.load(indptr + tile + 1, volatile=EARLY)
+def place_of(band: gl.tensor, q: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """The row within its tile, and the first column, of one of a head's bands."""
+    column_band = band if q == 1 else band // q
+    return band - column_band * q, column_band * WIDTH
+
+
+@gluon.jit
+def bounds_of(indptr: gl.tensor, tile: gl.tensor, entries: gl.tensor) -> gl.tuple:
+    """The part of partial_map that a tile owns."""
+    begin, end = gl.load(indptr + tile), gl.load(indptr + tile + 1)
     return gl.minimum(gl.maximum(begin, 0), entries), gl.minimum(gl.maximum(end, 0), entries)
 
 
 @gluon.jit
-def firsts_of(
-    partial_map: gl.tensor, begin: gl.tensor, end: gl.tensor, split: gl.tensor, EARLY: gl.constexpr = False
-) -> gl.tensor:
+def firsts_of(partial_map: gl.tensor, begin: gl.tensor, end: gl.tensor, split: gl.tensor) -> gl.tensor:
     """The first row of each split, and -1 past the end."""
-    return gl.load(partial_map + begin + split, split < end - begin, -1, volatile=EARLY)
+    return gl.load(partial_map + begin + split, split < end - begin, -1)
 
 
 @gluon.jit
-def locate(partials: gl.tuple, firsts: gl.tensor, place: gl.tuple) -> gl.tuple:
-    """The addresses of row `step` of each split and their mask, and the same for its lse."""
+def locate(partials: gl.tuple, firsts: gl.tensor, step: gl.tensor, head: gl.tensor) -> gl.tuple:
+    """For row `step` of each split: its offset, which is negative if there is no such row, and its lse."""
     values, logs, sizes = partials
-    step, head, column = place
-    row, exists = firsts.to(gl.uint32), (firsts >= 0) & (firsts < sizes.rows - step)
-    of_columns = values.at + (step * values.step0 + head * values.step1) + column * values.step2
-    of_values = of_columns[None, :] + (row * values.step0)[:, None]
-    of_logs = logs.at + (step * logs.step0 + head * logs.step1) + row * logs.step0
-    return of_values, exists[:, None] & (column < sizes.d)[None, :], of_logs, exists
+    row, exists = firsts.to(gl.int64) + step, (firsts >= 0) & (firsts < sizes.rows - step)
+    offsets = gl.where(exists, row * values.step0 + head * values.step1, -16)
+    return offsets, logs.at + head * logs.step1 + row * logs.step0
+
+
+@gluon.jit
+def bulk(addresses: gl.tensor, size: gl.tensor) -> None:
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [addresses, size],
+        dtype=gl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @gluon.jit
 def prefetch_band(
     partials: gl.tuple,
-    firsts: gl.tensor,
+    indptr: gl.tensor,
+    partial_map: gl.tensor,
+    tile: gl.tensor,
     place: gl.tuple,
+    SPLITS: gl.constexpr,
     WIDTH: gl.constexpr,
-    VECTOR: gl.constexpr,
     GRAIN: gl.constexpr,
-) -> None:
-    """`place` ends with the band's first column. Threads are laid out as for its loads, a vector to each."""
-    split, vector = band_of(firsts.shape[0], WIDTH // VECTOR, 1, 32)
-    firsts = gl.convert_layout(firsts, split.type.layout)
-    values, inside, logs, exists = locate(partials, firsts, (place[0], place[1], place[2] + vector * VECTOR))
-    prefetch(values, inside & (vector % GRAIN == 0)[None, :])
-    prefetch(logs, exists)
+) -> gl.tuple:
+    """The maps may not be final yet, and only steer this. Returns the bounds that they gave."""
+    values, _, sizes = partials
+    step, head, left = place
+    PIECES: gl.constexpr = 1 if GRAIN == 1 else WIDTH // GRAIN
+    index = spread(max(SPLITS * PIECES, 32 * gl.num_warps()), 32)
+    split, column = index // PIECES, left + index % PIECES * GRAIN
+    # Where tiles are alike their splits start here, and then arrive together with their bounds.
+    usual = tile * sizes.s
+    firsts = firsts_of(partial_map, usual, gl.minimum(usual + SPLITS, sizes.entries), split)
+    begin, end = bounds_of(indptr, tile, sizes.entries)
+    inside = split < gl.minimum(end - begin, SPLITS)
+    firsts = gl.load(partial_map + begin + split, inside & (begin != usual), gl.where(inside, firsts, -1))
+    offsets, of_logs = locate(partials, firsts, step, head)
+    if GRAIN == 1:
+        size = gl.minimum(sizes.d - left, WIDTH) * (values.at.dtype.element_ty.primitive_bitwidth // 8)
+        bulk(values.at + offsets + left, gl.where(offsets >= 0, size, 0))
+    else:
+        prefetch(values.at + offsets + column, (offsets >= 0) & (column < sizes.d))
+    prefetch(of_logs, (offsets >= 0) & (column == left))
+    return begin, end
 
 
 @gluon.jit
-def gathered(partials: gl.tuple, firsts: gl.tensor, place: gl.tuple) -> gl.tuple:
-    values, inside, logs, exists = locate(partials, firsts, place)
-    return gl.load(values, inside), gl.load(logs, exists, NOTHING)
+def down_the_band(of_splits: gl.tensor, column: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(of_splits, gl.SliceLayout(1, column.type.layout.parent))[:, None]
 
 
 @gluon.jit
-def summed(values: gl.tensor, logs: gl.tensor) -> gl.tuple:
-    """The greatest lse, and relative to it the sum of the weights and that of the weighted values."""
-    peak = gl.max(logs, 0)
+def band_at(partials: gl.tuple, offsets: gl.tensor, column: gl.tensor) -> gl.tensor:
+    values, _, sizes = partials
+    return gl.load(
+        (values.at + column * values.step2)[None, :] + offsets, (offsets >= 0) & (column < sizes.d)[None, :]
+    )
+
+
+@gluon.jit
+def summed(values: gl.tensor, logs: gl.tensor, peak: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """Relative to the peak: the sum of the weights, and that of the weighted values."""
     weights = _relative(logs, peak)
-    terms = gl.where((logs == NOTHING)[:, None], 0.0, values.to(gl.float32)) * weights[:, None]
-    return peak, gl.sum(weights, 0), gl.sum(terms, 0)
+    factors = down_the_band(weights, column)
+    return gl.sum(weights, 0), gl.sum(gl.where(factors == 0, 0.0, values.to(gl.float32)) * factors, 0)
 
 
 @gluon.jit
@@ -115,14 +147,22 @@ def with_later_splits(
 ) -> gl.tuple:
     peak, total, merged = sums
     firsts = firsts_of(partial_map, begin, end, split)
+    step, head, column = place
     for start in range(begin, end, split.shape[0]):
-        values, logs = gathered(partials, firsts, place)
+        offsets, of_logs = locate(partials, firsts, step, head)
+        logs = gl.load(of_logs, offsets >= 0, NOTHING)
+        values = band_at(partials, down_the_band(offsets, column), column)
         firsts = firsts_of(partial_map, start + split.shape[0], end, split)
-        new_peak, new_total, new_merged = summed(values, logs)
-        top = gl.maximum(peak, new_peak)
-        old, new = _relative(peak, top), _relative(new_peak, top)
-        peak, total, merged = top, total * old + new_total * new, merged * old + new_merged * new
+        top = gl.maximum(peak, gl.max(logs, 0))
+        new_total, new_merged = summed(values, logs, top, column)
+        fade = _relative(peak, top)
+        peak, total, merged = top, total * fade + new_total, merged * fade + new_merged
     return peak, total, merged
+
+
+@gluon.jit
+def no_sums(column: gl.tensor) -> gl.tuple:
+    return gl.to_tensor(NOTHING), gl.to_tensor(0.0), (0 * column).to(gl.float32)
 
 
 @gluon.jit
@@ -138,9 +178,11 @@ def store_row(
     addresses = out.at + (row * out.step0 + head * out.step1) + column * out.step2
     gl.store(addresses, merged, (column < sizes.d) & ((sizes.keep_out == 0) | ~is_empty))
     addresses = lse_out.at + (row * lse_out.step0 + head * lse_out.step1) + 0 * column
-    gl.store(addresses, peak + gl.log(total), (column == 0) & ((sizes.keep_lse == 0) | ~is_empty))
+    gl.store(
+        addresses, peak + gl.log2(total) * (1 / _LOG2_E), (column == 0) & ((sizes.keep_lse == 0) | ~is_empty)
+    )
 
 
 @gluon.jit
 def _relative(logs: gl.tensor, peak: gl.tensor) -> gl.tensor:
-    return gl.where(logs == NOTHING, 0.0, gl.exp(logs - peak))
+    return gl.where(logs == NOTHING, 0.0, gl.exp2((logs - peak) * _LOG2_E))

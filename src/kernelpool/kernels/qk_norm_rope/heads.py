@@ -40,7 +40,7 @@ def norm_rope(
     if DEPENDENT and GRAIN > 0 and tl.program_id(0) < sizes.early_blocks:
         column = GRAIN * tl.arange(0, (2 * PAIRS + GRAIN - 1) // GRAIN)[None, :]
         prefetch(source + column, live & (column < d))
-        prefetch(weight.at + column, column < d)
+        prefetch(weight.at + column, (group == 0) & (slot == 0) & (column < d))
         if positions is None:
             angles = cos_sin.at + token * cos_sin.step0 + column // 2
             prefetch(angles, live & (head == 0) & (column < 2 * half))

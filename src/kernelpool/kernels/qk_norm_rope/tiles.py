@@ -74,9 +74,19 @@ def whole_tiles(problem: Heads, target: Target) -> Iterator[Parameters]:
     rest = next_pow2(problem.d - problem.rotated) if problem.rotary else 0
     lanes = describe.lanes_of(target)
     rows = problem.b * problem.tokens * (problem.hq + problem.hk)
-    is_small = rows * problem.d < target.cus * 4096
-    shapes = [(16, 4), (32, 4), (16, 8), (16, 2), (32, 2), (32, 8), (8, 4), (16, 1), (8, 8)]
-    for values_per_thread, warps in [(16, 2), *shapes] if is_small else shapes:
+    size = next_pow2(problem.d)
+    # Few rows want many threads. Many want 32 values in flight for each thread, and few blocks to launch.
+    few, many = [(16, 1), (8, 4), (8, 2)], [(32, 2), (32, 4), (16, 2), (64, 1), (32, 1), (32, 8)]
+    for index, (values_per_thread, warps) in enumerate(
+        few + many[:3] if rows * size < target.cus * 2048 else many
+    ):
         tile = {"pairs": pairs, "rest": rest, "style": problem.style, "warps": warps}
-        rows = cdiv(values_per_thread * warps * lanes, next_pow2(problem.d))
-        yield tile | {"rows": rows, "dependent": int(describe.has_dependent_launch(target))}
+        tile |= {
+            "rows": cdiv(values_per_thread * warps * lanes, size),
+            "dependent": int(describe.has_dependent_launch(target)),
+        }
+        yield tile
+        for ahead, grain in (
+            ((1, 16), (0, 0), (1, 0), (1, 32), (0, 64), (1, 64)) if index < 2 and tile["dependent"] else ()
+        ):
+            yield tile | {"ahead": ahead, "grain": grain}

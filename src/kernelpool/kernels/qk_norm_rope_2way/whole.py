@@ -134,8 +134,10 @@ def kernel(
     rest: int = 0,
     table: str = "",
     dependent: int = 0,
+    grain: int = 16,
+    ahead: int = 0,
 ) -> Manifest:
-    return described(dtype, table, tiles.Tile(rows, pairs, rest, style, warps, dependent))
+    return described(dtype, table, tiles.Tile(rows, pairs, rest, style, warps, dependent, grain, ahead))
 
 
 def space(problem: Rope2Way, target: Target) -> Iterator[Parameters]:
