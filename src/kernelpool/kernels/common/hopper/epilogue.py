@@ -28,27 +28,31 @@ def piece_layout(width: int, bk: int) -> Any:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, bk // 4])
 
 
-@gluon.jit
-def _rows(G: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, 64, gl.SliceLayout(1, piece_layout(G.width, G.bk)))
+@gluon.constexpr_function
+def top(piece: int, G: Any) -> int:
+    """A piece's first row in the tile, as wgmma sees it: in a swapped tiling, a row of w."""
+    return piece // int(G.across) * 64
 
 
-@gluon.jit
-def _columns(G: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, G.width, gl.SliceLayout(0, piece_layout(G.width, G.bk)))
+@gluon.constexpr_function
+def edge(piece: int, G: Any) -> int:
+    """Its first column."""
+    return piece % int(G.across) * int(G.width)
 
 
 @gluon.jit
 def along(vector: gl.tensor, PIECE: gl.constexpr, IS_ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
     """From fp32 values in shared memory, those for a piece's rows or else its columns."""
     if IS_ROWS:
-        return ptx.read(vector + 256 * PIECE + 4 * _rows(G), 2, 1)[:, None]
+        rows = gl.arange(0, 64, gl.SliceLayout(1, piece_layout(G.width, G.bk)))
+        return ptx.read(vector + 4 * top(PIECE, G) + 4 * rows, 2, 1)[:, None]
     else:
-        return ptx.read(vector + 4 * _columns(G), G.width // 4, 2)[None, :]
+        columns = gl.arange(0, G.width, gl.SliceLayout(0, piece_layout(G.width, G.bk)))
+        return ptx.read(vector + 4 * edge(PIECE, G) + 4 * columns, G.width // 4, 2)[None, :]
 
 
 @gluon.jit
-def apply_factors(pieces: gl.tuple, parity: gl.tensor, CONSUMER: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def apply_factors(pieces: gl.tuple, parity: gl.tensor, FIRST: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """The row scales and the bias. Only the first part of a split adds the bias."""
     if G.block_scales or not G.slot_bytes:
         return pieces
@@ -59,10 +63,10 @@ def apply_factors(pieces: gl.tuple, parity: gl.tensor, CONSUMER: gl.constexpr, G
         for wave in gl.static_range(G.waves):
             piece = pieces[wave].to(gl.float32)
             if G.row_scales:
-                piece *= along(slot, CONSUMER * G.waves + wave, not G.swap, G)
-                piece *= along(slot + 4 * G.bm, CONSUMER * G.waves + wave, G.swap, G)
+                piece *= along(slot, FIRST + wave, not G.swap, G)
+                piece *= along(slot + 4 * G.bm, FIRST + wave, G.swap, G)
             if G.has_bias:
-                bias = along(slot + G.slot_bytes - 4 * G.bn, CONSUMER * G.waves + wave, G.swap, G)
+                bias = along(slot + G.slot_bytes - 4 * G.bn, FIRST + wave, G.swap, G)
                 piece += gl.where(schedule.part(G) == 0, bias, 0.0)
             finished += (piece,)
         ptx.arrive(schedule.empty(G.stages, G))
@@ -82,40 +86,43 @@ def _cut(piece: gl.tensor, G: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def store_by_tma(
-    pieces: gl.tuple, corner: gl.tuple, output: Output, CONSUMER: gl.constexpr, G: gl.constexpr
+    pieces: gl.tuple, corner: gl.tuple, output: Output, FIRST: gl.constexpr, G: gl.constexpr
 ) -> None:
     """The stores drain while the next tile is summed."""
     batch, x_row, w_row = corner
-    first: gl.constexpr = G.staging * 8 // (64 * G.chunk * output.chunks.dtype.primitive_bitwidth)
+    chunk_bytes: gl.constexpr = 8 * G.chunk * output.chunks.dtype.primitive_bitwidth
+    first: gl.constexpr = G.staging // chunk_bytes + FIRST // G.waves * G.buffers
+    chunks: gl.tuple = ()
     for wave in gl.static_range(G.waves):
-        chunks = _cut(pieces[wave], G)
-        for index in gl.static_range(len(chunks)):
-            buffer = first + CONSUMER * G.buffers + (wave * len(chunks) + index) % G.buffers
-            row, column = 64 * (CONSUMER * G.waves + wave), index * G.chunk
-            chunk = chunks[index].to(output.chunks.dtype)
-            tma.store_wait(G.buffers - 1)
-            debug_barrier()
-            if G.swap:
-                output.chunks.index(buffer).permute((1, 0)).store(chunk)
-                row, column = column, row
-            else:
-                output.chunks.index(buffer).store(chunk)
-            fence_async_shared()
-            debug_barrier()
-            place = [batch, x_row + row, w_row + column]
-            _async_store(output.descriptor, place, output.boxes.index(buffer))
+        chunks += _cut(pieces[wave], G)
+    # With a buffer for every chunk, one wait and one fence serve them all.
+    group: gl.constexpr = G.buffers if G.buffers == len(chunks) else 1
+    for start in gl.static_range(0, len(chunks), group):
+        tma.store_wait(G.buffers - group)
+        debug_barrier()
+        for index in gl.static_range(start, start + group):
+            buffer = output.chunks.index(first + index % G.buffers)
+            (buffer.permute((1, 0)) if G.swap else buffer).store(chunks[index].to(buffer.dtype))
+        fence_async_shared()
+        debug_barrier()
+        for index in gl.static_range(start, start + group):
+            row = top(FIRST + index * G.chunk // G.width, G)
+            column = edge(FIRST + index * G.chunk // G.width, G) + index * G.chunk % G.width
+            place = [batch, x_row + (column if G.swap else row), w_row + (row if G.swap else column)]
+            _async_store(output.descriptor, place, output.boxes.index(first + index % G.buffers))
 
 
 @gluon.jit
 def sum_and_store(
-    pieces: gl.tuple, corner: gl.tuple, sizes: Sizes, output: Output, CONSUMER: gl.constexpr, G: gl.constexpr
+    pieces: gl.tuple, corner: gl.tuple, sizes: Sizes, output: Output, FIRST: gl.constexpr, G: gl.constexpr
 ) -> None:
     """Each part leaves its sums where its rings were. All then share out the tile and add them in order."""
     row_bytes: gl.constexpr = 4 if G.swap else 4 * G.pitch
+    column_bytes: gl.constexpr = 4 * G.pitch if G.swap else 4
     ptx.sync_threads(128 * G.consumers)
     for wave in gl.static_range(G.waves):
-        start = ptx.shared_start() + 64 * (CONSUMER * G.waves + wave) * row_bytes
-        ptx.write_piece(start, pieces[wave], row_bytes, 4 * G.pitch if G.swap else 4)
+        start = ptx.shared_start() + top(FIRST + wave, G) * row_bytes + edge(FIRST + wave, G) * column_bytes
+        ptx.write_piece(start, pieces[wave], row_bytes, column_bytes)
     if G.split == 1:
         ptx.sync_threads(128 * G.consumers)
     schedule.await_partials(G, PUBLISH=True)
@@ -126,9 +133,8 @@ def sum_and_store(
     lanes = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
     quads = gl.minimum(G.bm, sizes.m - x_row) * (G.bn // 4)
     out = output.pointer + batch.to(gl.int64) * output.batch_stride
-    for first in range(
-        (schedule.part(G) * G.consumers + CONSUMER) * group, quads, G.split * G.consumers * group
-    ):
+    turn = schedule.part(G) * G.consumers + FIRST // G.waves
+    for first in range(turn * group, quads, G.split * G.consumers * group):
         quad = first + gl.arange(0, group, gl.SliceLayout(1, layout))[:, None]
         within = gl.minimum(quad, quads - 1)
         row, column = within // (G.bn // 4), within % (G.bn // 4) * 4

@@ -52,7 +52,8 @@ class Geometry:
     has_bias: int
     stages: int
     waves: int  # the pieces of each consumer
-    width: int  # of a piece: the whole of the other side
+    across: int  # pieces side by side, which cover the other side and take their 64 rows from registers
+    width: int  # of a piece
     chunk: int  # the columns of a piece in one TMA store
     x_box: int  # the rows in one TMA load
     w_box: int
@@ -89,6 +90,7 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
     bm, bn = tiling.bm, tiling.bn
     height, width = (bn, bm) if tiling.swap else (bm, bn)
     piece_bytes, out_bytes = PIECE_ROWS * ROW_BYTES, DTYPE_BYTES[operands.out]
+    across = cdiv(width, 128) if operands.x == "fp8" else 1
     chunk = min(width, ROW_BYTES // out_bytes)
     pieces = cdiv(stages * width, PIECE_ROWS) * piece_bytes
     staging = pieces + stages * height * ROW_BYTES
@@ -108,8 +110,9 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
         block_scales=is_block,
         has_bias=bool(operands.bias),
         stages=stages,
-        waves=height // (PIECE_ROWS * tiling.consumers),
-        width=width,
+        waves=across * height // (PIECE_ROWS * tiling.consumers),
+        across=across,
+        width=width // across,
         chunk=chunk,
         x_box=math.gcd(bm // tiling.share_x, 256),
         w_box=math.gcd(bn // tiling.share_w, 256),
@@ -128,7 +131,7 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
 
 def _check(operands: Operands, g: Geometry) -> None:
     # fp8 products are summed apart for each step, in a piece's worth of further registers.
-    accumulators = (g.waves + (operands.x == "fp8")) * g.width // 2
+    accumulators = (g.waves + (operands.x == "fp8")) * g.width // 2 + 16 * (g.across > 1)
     rules = {
         "pieces cover the tile": g.waves * g.consumers * PIECE_ROWS * g.width == g.bm * g.bn,
         "wgmma has that width": g.width in (8, 16, 32, 64, 128, 256),
@@ -139,9 +142,10 @@ def _check(operands: Operands, g: Geometry) -> None:
         "a cluster has at most 8 blocks": g.split * g.share_x * g.share_w <= 8,
         "a split has no buffers": g.split == 1 or not g.buffers,
         "the buffers divide a tile's stores": g.waves * g.width // g.chunk % max(g.buffers, 1) == 0,
-        "the accumulators fit": accumulators + 32 <= g.consumer_registers,
+        "the accumulators fit": accumulators + 24 <= g.consumer_registers,
         "ptxas fits a wgmma in the launch's registers": g.width // 2 + 32 <= g.registers,
-        "a piece has one scale of w": not g.block_scales or (g.bn <= 256 if g.swap else g.bn <= 128),
+        "pieces side by side are one consumer's all": g.across in (1, g.waves),
+        "a step has at most four scales of w": g.bn <= 256,
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise ValueError(f"the tiling breaks the rule that {broken[0]}")

@@ -81,6 +81,11 @@ def advance(stage: gl.tensor, parity: gl.tensor, G: gl.constexpr) -> tuple[gl.te
 
 
 @gluon.jit
+def before(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return gl.where(stage == 0, G.stages, stage) - 1
+
+
+@gluon.jit
 def full(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
     return ((ptx.shared_start() + ptx.shared_size() - (G.control_bytes - 16)) & -16) + 16 * stage
 
