@@ -176,7 +176,8 @@ from kernelpool.target import Target
 sys.stdin.read()
 print(build(gemv.kernel(bn=2, bk=512, warps=2), "sm_90").binary_hash)
 for m in range(1, 21):
-    winners.record([winners.Winner(Target("sm_90", "H100", 132), Gemm(m=m, n=n, k=8), "k", "d") for n in (99, int(sys.argv[1]))])
+    problems = [Gemm(m=m, n=n, k=8) for n in (99, int(sys.argv[1]))]
+    winners.record([winners.Winner(Target("sm_90", "H100", 132), problem, "k", "d") for problem in problems])
 """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     processes = [

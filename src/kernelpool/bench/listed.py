@@ -19,7 +19,7 @@ class Listed:
     torch_us: float
 
     def best_us(self, measured: Measurement) -> float:
-        """The listed best, scaled by how the listed torch peer ran here, unless a peer that ran here is faster."""
+        """The listed best, scaled by how the listed torch peer ran here, or any faster peer that ran."""
         scale = measured.peers.get(self.torch_peer, self.torch_us) / self.torch_us
         return min([self.best_peer_us * scale, *measured.peers.values()])
 

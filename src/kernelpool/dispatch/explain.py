@@ -52,7 +52,7 @@ class _Interceptor(TorchDispatchMode):
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
-    """What `function(*args, **kwargs)` would run, and why no other kernel would. Nothing is built or raced."""
+    """What `function(*args, **kwargs)` would run, and why no other kernel would. Nothing is built."""
     op, call = intercept(function, *args, **kwargs) or (None, None)
     if not (op and call):
         raise TypeError(f"function must be one of kernelpool's ops, not {function!r}")

@@ -17,7 +17,7 @@ def force(name: str) -> AbstractContextManager[None]:
 
 
 def tuning(enabled: bool = True) -> AbstractContextManager[None]:
-    """Race each new problem on its first call, and record the winner. Nothing is raced during graph capture."""
+    """Race each new problem on its first call outside graph capture, and record the winner."""
     return override(tuning=enabled)
 
 

@@ -40,7 +40,7 @@ def first_unmet(conditions: Iterable[str], facts: Facts) -> str | None:
 
 
 def grid_of(launch: Launch, facts: Facts) -> tuple[int, int, int]:
-    x, y, z, *more = (*(evaluate(text, facts) for text in launch.grid), *[1] * (3 - len(launch.grid)))
+    x, y, z, *more = [evaluate(text, facts) for text in launch.grid] + [1] * (3 - len(launch.grid))
     fits = all(
         isinstance(size, int) and 0 <= size <= most for size, most in zip((x, y, z), MOST_BLOCKS, strict=True)
     )

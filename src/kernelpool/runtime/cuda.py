@@ -63,7 +63,7 @@ class CudaDriver(NativeDriver):
             offsets = self._parameter_offsets(function)
         wanted = [(_CLUSTER_DIMENSION, 0, _three(launch.cluster))] if launch.cluster else []
         wanted += [(_PROGRAMMATIC_SERIALIZATION, 0, (1,))] if launch.dependent else []
-        attributes = (_Attribute * len(wanted))(*wanted)
+        attributes = (_Attribute * len(wanted))(*(_Attribute(*attribute) for attribute in wanted))
         config = _Config(_three(grid), _three(launch.block), launch.shared, None, attributes, len(wanted))
         pinned = (c_char * len(arguments)).from_buffer(arguments)
         parameters = (c_void_p * len(offsets))(*(addressof(pinned) + offset for offset in offsets))

@@ -35,7 +35,8 @@ class Memory:
     def allocator(self, spec: Spec) -> Callable[[], Tensor]:
         shape, strides = tuple(spec.shape), spec.empty("meta").stride()
         if self.device.is_gpu:  # the allocation that Inductor's code uses, at half of `torch.empty`'s cost
-            return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, spec.dtype)
+            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+            return functools.partial(allocate, shape, strides, spec.dtype)
         return functools.partial(torch.empty_strided, shape, strides, dtype=spec.dtype, device="cpu")
 
     def scratch(self, sizes: Sequence[int]) -> tuple[Callable[[], Tensor], list[int]]:
@@ -133,9 +134,10 @@ def binary_plan(built: Built, site: Site, device: Device, memory: Memory | None 
 
 
 def _bound(image: bytes, launch: Launch, facts: Facts, slots: list[str], driver: Driver) -> tuple[Any, ...]:
-    """The launcher; the buffer as 64-bit words, and its pointers; the buffer as bytes, and its tensor maps."""
+    """The launcher; the buffer as words, and its pointers; the buffer as bytes, and its encoded parts."""
     arguments = pack_scalars(launch.args, facts)
-    pointers, maps = [], []
+    pointers: list[tuple[int, int]] = []
+    maps: list[tuple[slice, int, Callable[[int], bytes]]] = []
     for arg, offset in zip(launch.args, lay_out(launch.args)[0], strict=True):
         if not arg.is_address or arg.value == "0":
             continue

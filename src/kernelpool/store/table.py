@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from kernelpool.errors import KernelpoolError
 from kernelpool.files import write_atomically
@@ -81,7 +82,8 @@ def _winner(row: Row) -> Winner:
         hashes = {name: details[name].lower().removeprefix(_HASH_MARK) for name in _HASHES}
         times = {name: _time(name, details[name]) for name in _TIMES}
         problem = parse_problem(cells["op"], cells["sizes"])
-        return Winner(Target.parse(cells["target"]), problem, **{**details, **hashes, **times})
+        fields: dict[str, Any] = {**details, **hashes, **times}
+        return Winner(Target.parse(cells["target"]), problem, **fields)
     except KernelpoolError as error:
         raise KernelpoolError(f"{row.place}: {error}") from None
 

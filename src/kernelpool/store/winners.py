@@ -32,7 +32,8 @@ database = Database(
     "winners.sqlite",
     version=1,
     # `fixed` is the sizes without the elastic one, so that nearby problems lie together.
-    schema=f"CREATE TABLE winners (fixed, elastic, {_COLUMNS}, PRIMARY KEY (target, op, fixed, elastic)) WITHOUT ROWID",
+    schema=f"CREATE TABLE winners (fixed, elastic, {_COLUMNS}, "
+    "PRIMARY KEY (target, op, fixed, elastic)) WITHOUT ROWID",
 )
 
 

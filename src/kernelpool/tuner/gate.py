@@ -60,8 +60,8 @@ def mismatch(name: str, output: Tensor, expected: Expected) -> str | None:
         return None
     first = torch.unravel_index((~is_right).flatten().byte().argmax(), is_right.shape)
     return (
-        f"{int((~is_right).sum())} of {found.numel()} elements of {name} are wrong: {name}{list(map(int, first))} is "
-        f"{found[first].item():.6g}, not {value[first].item():.6g}"
+        f"{int((~is_right).sum())} of {found.numel()} elements of {name} are wrong: "
+        f"{name}{list(map(int, first))} is {found[first].item():.6g}, not {value[first].item():.6g}"
     )
 
 

@@ -34,7 +34,7 @@ class Guarded:
         self._poison = poison
 
     def take(self) -> Tensor:
-        """The values. Poison takes their place, so that `is_clean` tells whether anything else was written."""
+        """The values. Poison takes their place, so that `is_clean` tells if anything else was written."""
         values = bits(self.tensor).clone()
         bits(self.tensor).copy_(self.poisoned[0])
         return values.view(self.tensor.dtype)

@@ -57,7 +57,7 @@ def recheck(winner: Winner, kernel: Kernel, built: Built, device: Device) -> boo
 
 
 def prove(kernel: Kernel, built: Built | None, problem: Problem, device: Device) -> None:
-    """Raises WrongResult unless a foreign kernel, which is about to serve without having won, passes the gate."""
+    """Raises WrongResult unless a foreign kernel, about to serve without having won, passes the gate."""
     key, entrants = (digest(kernel), problem, device.target), {kernel.name: (kernel, built)}
     if key in _proven:
         return

@@ -87,7 +87,7 @@ def _capturing(graph: torch.cuda.CUDAGraph, pool: Any = None) -> Iterator[None]:
 
 @functools.cache
 def _fixtures(device: Device) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph, Tensor]:
-    """The stream to capture on, a graph that keeps the shared memory pool alive, and a tensor to flush with."""
+    """The stream to capture on, a graph that keeps the graphs' pool alive, and a tensor to flush with."""
     stream, keeper = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     evictor = torch.zeros(_rotated_bytes(device) // 4, dtype=torch.int32, device=device.place)
     with torch.cuda.stream(stream), _capturing(keeper):

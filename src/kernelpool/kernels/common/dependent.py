@@ -31,11 +31,12 @@ def prefetch(addresses: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def prefetch_rows(first: tl.tensor, row_stride: tl.tensor, rows: tl.tensor, length: tl.tensor) -> None:
-    """As `prefetch`, for `length` elements of up to 256 rows. Each piece is a whole number of aligned 16 bytes."""
+    """As `prefetch`, for `length` elements of up to 256 rows, in whole, aligned units of 16 bytes."""
     row = tl.arange(0, 256)  # no fewer than the threads, or several would ask for the same row
     size = length * (first.dtype.element_ty.primitive_bitwidth // 8)
     tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; "
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
         "=r,l,r",
         [first + row * row_stride, tl.where(row < rows, size, 0)],
         dtype=tl.int32,

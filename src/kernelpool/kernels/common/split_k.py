@@ -1,4 +1,4 @@
-"""The blocks that divide K add up their sums through the workspace: in one launch, always in the same order."""
+"""The blocks that divide K add up their sums through the workspace, in one launch and a fixed order."""
 
 import triton
 import triton.language as tl

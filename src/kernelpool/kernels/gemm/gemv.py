@@ -1,4 +1,4 @@
-"""One row of x, on the vector lanes. A block reads a few whole rows of w, so nothing is summed across blocks."""
+"""One row of x, on the vector lanes. A block reads whole rows of w, so no sum spans two blocks."""
 
 from collections.abc import Iterator
 

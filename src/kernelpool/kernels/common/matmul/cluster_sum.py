@@ -18,8 +18,8 @@ _JOIN = tl.constexpr("""{
     fence.mbarrier_init.release.cluster;
     barrier.cluster.arrive.relaxed;
 }""")
-# Two each of addresses, blocks, values and barriers. The matrix units' layouts make the two addresses adjacent,
-# but Triton does not promise which layout it uses.
+# Two each of addresses, blocks, values and barriers. The matrix units' layouts make the addresses
+# adjacent, but Triton does not promise which layout it uses.
 _SEND_PAIR = tl.constexpr("""{
     .reg .b32 a, b, done, gap; .reg .pred adjacent;
     mapa.shared::cluster.u32 a, $2, $4; mapa.shared::cluster.u32 done, $8, $4;

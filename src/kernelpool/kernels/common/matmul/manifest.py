@@ -54,7 +54,9 @@ def manifest(operands: Operands, t: Tiling, requires: list[str]) -> Manifest:
             Arg(side, f"*{fp8.pointee(dtypes[name], operands.decode)}", name),
             *_strides(side, name, t.wide, is_shuffled=t.form["xw".index(name)] == "s"),
         ]
-        args += ints(**{f"{side}_rows": rows[name], f"{side}_tiles": f"cdiv({rows[name]}, {tile[name]})"})
+        args += ints(
+            wide=False, **{f"{side}_rows": rows[name], f"{side}_tiles": f"cdiv({rows[name]}, {tile[name]})"}
+        )
         if t.dependent and t.form["xw".index(name)] == "p":
             args.append(Arg(f"{side}_ahead", "i32", f"min(cdiv({t.ahead << 20}, {step_bytes}), {steps})"))
         if operands.scales:
@@ -109,7 +111,9 @@ def _strides(
 
 def _conditions(operands: Operands, t: Tiling, dtypes: dict[str, str]) -> list[str]:
     conditions = ["max(m, n, k) < 1 << 30"]
-    for (name, dtype), form, (rows, columns) in zip(dtypes.items(), t.form, ("mk", "nk", "mn"), strict=True):
+    for (name, dtype), form, (rows, columns) in zip(
+        dtypes.items(), t.form, (("m", "k"), ("n", "k"), ("m", "n")), strict=True
+    ):
         lanes = 16 // DTYPE_BYTES[dtype]
         if form in "ps":
             conditions += [*vectorisable(name, dtype, 3), f"{columns} % {lanes} == 0"]
