@@ -95,8 +95,8 @@ def matmul(
 
     a_row, b_row, ks = tl.arange(0, BA), tl.arange(0, BB), tl.arange(0, BK)
     a_mask, b_mask = a_row < a_rows - a_first, b_row < b_rows - b_first
-    a_offsets = _offsets(a_row[:, None], ks[None, :], a_stride1, a_stride2, SHUFFLE if A_IS_W else 0)
-    b_offsets = _offsets(b_row[:, None], ks[None, :], b_stride1, b_stride2, 0 if A_IS_W else SHUFFLE)
+    a_offsets = tile_offsets(a_row[:, None], ks[None, :], a_stride1, a_stride2, SHUFFLE if A_IS_W else 0)
+    b_offsets = tile_offsets(b_row[:, None], ks[None, :], b_stride1, b_stride2, 0 if A_IS_W else SHUFFLE)
     if SCALES == "block":
         tl.static_assert(SCALE_BLOCK % BK == 0)
         a_scale += (a_first + a_row) // (SCALE_BLOCK if A_IS_W else 1) * a_scale_stride1
@@ -132,7 +132,7 @@ def matmul(
 
 
 @triton.jit
-def _offsets(
+def tile_offsets(
     row: tl.tensor, k: tl.tensor, row_step: tl.tensor, k_step: tl.tensor, SHUFFLE: tl.constexpr
 ) -> tl.tensor:
     if SHUFFLE:  # 16 bytes of each of 16 rows lie together
