@@ -73,17 +73,17 @@ def _sum_in_place(
         for wave in gl.static_range(G.waves):
             left, right = _left(rings, stage, FIRST + wave, G), _right(rings, stage, FIRST + wave, G)
             running += (warpgroup_mma(left, right, pieces[wave], is_async=True),)
-        pieces = _await(running, G.waves)
+        pieces = settled(running, G.waves)
         if step > first_step:
             _release(schedule.before(stage, G), G)
         stage, parity = schedule.advance(stage, parity, G)
-    pieces = _await(pieces, 0)
+    pieces = settled(pieces, 0)
     _release(schedule.before(stage, G), G)
     return pieces, stage, parity
 
 
 @gluon.jit
-def _await(pieces: gl.tuple, OUTSTANDING: gl.constexpr) -> gl.tuple:
+def settled(pieces: gl.tuple, OUTSTANDING: gl.constexpr) -> gl.tuple:
     if len(pieces) == 1:
         return (warpgroup_mma_wait(OUTSTANDING, deps=pieces),)
     else:

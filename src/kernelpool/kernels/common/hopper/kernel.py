@@ -25,7 +25,7 @@ def _geometry(text: str) -> Geometry:
 
 
 @gluon.jit
-def _view(
+def view(
     arena: gl.shared_memory_descriptor,
     DTYPE: gl.constexpr,
     ROWS: gl.constexpr,
@@ -78,11 +78,11 @@ def hopper_gemm(
     arena = gl.allocate_shared_memory(
         gl.int8, [G.arena_bytes // 1024, 8, 128], gl.NVMMASharedLayout(128, 8, 2)
     )
-    rings = _view(arena, x_map.dtype, 64, G.bk, 2), _view(arena, x_map.dtype, G.width, G.bk, 2)
+    rings = view(arena, x_map.dtype, 64, G.bk, 2), _view(arena, x_map.dtype, G.width, G.bk, 2)
     box: gl.constexpr = out_map.block_shape
     chunks, boxes = (
-        _view(arena, out_map.dtype, box[1], box[2], 2),
-        _view(arena, out_map.dtype, box[1], box[2], 3),
+        view(arena, out_map.dtype, box[1], box[2], 2),
+        view(arena, out_map.dtype, box[1], box[2], 3),
     )
     output = Output(out_map, chunks, boxes, out, out_stride0, out_stride1)
     sizes = Sizes(m, n, steps, tiles_m, tiles_n, tiles, band)

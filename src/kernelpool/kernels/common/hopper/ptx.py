@@ -150,7 +150,7 @@ def load_box(
     column, row, batch = place
     mask = (((1 << BLOCKS) - 1) << first_block).to(gl.int16)
     first = _wide_value("createpolicy.fractional.L2::evict_first.b64 $0;")
-    policy = gl.where(evict_first, first, _wide_value("createpolicy.fractional.L2::evict_normal.b64 $0;"))
+    policy = gl.where(evict_first, first, 1 << 60)  # a load's own policy; `evict_normal` measured slower
     args = to, tensor_map, column, row, batch, barrier, mask, policy
     _run(_once(_load_text(BLOCKS)), "=r,r,l,r,r,r,r,h,l", args)
 
