@@ -124,28 +124,44 @@ def test_every_bundled_model_is_read_whole(name):
     assert not found.skipped
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3-8b", "qwen3-30b-a3b", "llama3-8b", "mixtral-8x7b", "deepseek-v3", "gpt-oss-20b"]
-)
+BUNDLED = ["qwen3-8b", "qwen3-30b-a3b", "llama3-8b", "mixtral-8x7b", "deepseek-v3", "gpt-oss-20b"]
+TYPES = [
+    "mistral",
+    "phi3",
+    "granite",
+    "olmo2",
+    "gemma2",
+    "gemma3_text",
+    "qwen2",
+    "qwen2_moe",
+    "glm4",
+    "glm4_moe",
+]
+
+
+@pytest.mark.parametrize("name", [*BUNDLED, *TYPES])
 def test_a_config_has_the_weights_of_the_model_that_transformers_builds(read, name):
     transformers = pytest.importorskip("transformers")
     import torch
 
-    sizes = {key: value for key, value in bundled.models()[name].items() if key != "quantization_config"}
+    sizes = dict(bundled.models().get(name, {"model_type": name}))
+    sizes.pop("quantization_config", None)
     config = transformers.AutoConfig.for_model(**sizes, num_hidden_layers=4)
+    config.vocab_size += -config.vocab_size % 64
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     fused = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "kv_a_proj_with_mqa": "q_a_proj"}
     layers, experts = {}, set()
-    for path, weight in model.named_parameters():
+    for path, weight in model.named_parameters(remove_duplicate=False):
         *parent, layer, last = path.split(".")
         if weight.ndim == 3:
             experts.add((weight.shape[0], weight[0].numel()))
         elif weight.ndim == 2 and last == "weight" and layer != "embed_tokens":
             key = (*parent, fused.get(layer, layer))
-            layers[key] = (layers.get(key, (0,))[0] + weight.shape[0], weight.shape[1])
+            has_bias = getattr(model.get_submodule(path.removesuffix(".weight")), "bias", None) is not None
+            layers[key] = (layers.get(key, (0,))[0] + weight.shape[0], weight.shape[1], has_bias)
     problems = read(config.to_json_string(use_diff=False), tokens=[1]).problems
-    assert {(p.n, p.k) for p in problems if p.op == "gemm"} == set(layers.values())
+    assert {(p.n, p.k, p.bias) for p in problems if p.op == "gemm"} == set(layers.values())
     assert {(p.e, p.d * rows) for p in problems if p.op == "moe" for rows in (p.i, 2 * p.i)} == experts
 
 

@@ -34,7 +34,8 @@ def check(
     from kernelpool.tuner.racer import local_racers
 
     stored = _selected(op, target)
-    with local_racers() if timing and stored else contextlib.nullcontext([]) as racers:
+    with contextlib.ExitStack() as stack:
+        racers = stack.enter_context(local_racers()) if timing and stored else []
         found = {
             finding.winner: finding for finding in progress(audit(stored, racers), len(stored), "Checking")
         }

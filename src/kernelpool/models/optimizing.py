@@ -54,7 +54,8 @@ def optimize(model: nn.Module, *examples: Any, tune: bool = True) -> Optimizatio
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    report, routes = Optimization(), []
+    report = Optimization()
+    routes: list[Route] = []
     for name, layer in model.named_modules():
         for kind in (kind for kind in _ROUTES if isinstance(layer, kind.layer_type)):
             if obstacle := _obstacle(layer, kind):

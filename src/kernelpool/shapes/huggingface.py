@@ -90,7 +90,7 @@ class _Decoder:
         if config.has("kv_lora_rank"):
             yield from self._latent_attention(heads)
             return
-        head = self.size("head_dim", self.width // (heads * self.tp))
+        head = self.size("head_dim", 256 if "gemma" in self.kind else self.width // (heads * self.tp))
         kv_heads = self.size("num_key_value_heads", heads * self.tp)
         # With fewer KV heads than ranks, each rank keeps a copy of one.
         kv_heads = 1 if self.tp % kv_heads == 0 else self.share("num_key_value_heads", kv_heads)
