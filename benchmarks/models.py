@@ -62,11 +62,21 @@ def decoder(name, device):
         return DecoderStep(name).eval(), torch.tensor([[1234]])
 
 
+def decoder_with_fused_norms(name, device):
+    """Transformers spends eight launches on each RMSNorm, and torch's own spends one."""
+    model, token = decoder(name.removesuffix("-fused-norms"), device)
+    for path, norm in list(model.named_modules()):
+        if path.endswith("norm"):
+            model.set_submodule(path, torch.nn.RMSNorm(norm.weight.shape, 1e-6, True, device, torch.bfloat16))
+    return model, token
+
+
 MODELS = {
     "resnext50_32x4d": vision,
     "convnext_tiny": vision,
-    "qwen3-1.7b": decoder,
     "qwen3-8b": decoder,
+    "qwen3-1.7b": decoder,
+    "qwen3-1.7b-fused-norms": decoder_with_fused_norms,
 }
 
 
