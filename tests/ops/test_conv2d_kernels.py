@@ -9,9 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import kernelpool as kp
-from kernelpool.build import build
 from kernelpool.build.built import units_of
-from kernelpool.kernels.conv2d import warp
 from kernelpool.manifest.matcher import refusal
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.problem import ProblemError
@@ -198,9 +196,3 @@ def test_image_size_batch_and_channels_share_a_binary():
 
     small, large = Conv(n=32, c=64, h=56, k=64, r=3, g=64), Conv(n=90, c=144, h=28, k=144, r=3, g=144)
     assert binaries(small) == binaries(large)
-
-
-def test_the_compiler_keeps_below_a_halo_tile():
-    kernel = next(catalogue.members("halo", Conv(n=1, c=64, h=8, k=64, r=3, g=64), H100))
-    own = build(kernel, "sm_90").manifest.launches[0].shared - kernel.launches[0].shared
-    assert 0 < own <= warp.COMPILER_BYTES.value

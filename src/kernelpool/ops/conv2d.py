@@ -11,10 +11,10 @@ from torch import Tensor
 from kernelpool.dispatch import dispatcher
 from kernelpool.kernels.conv2d import vendor
 from kernelpool.ops.checks import HALVES, require_dtype, require_shape, sum_of_products
-from kernelpool.ops.matrices import as_slice
+from kernelpool.ops.matrices import as_slice, is_sliced
 from kernelpool.ops.schemas.conv2d import Axis, Conv
 from kernelpool.problem import dtype_name
-from kernelpool.runtime.op import Binding, Call, Data, Expected, Op, Spec
+from kernelpool.runtime.op import Binding, Call, Data, Expected, Op, Rewrite, Spec
 from kernelpool.runtime.site import WIDEST_ALIGNMENT, alignment
 
 Sizes = int | Sequence[int]
@@ -107,9 +107,13 @@ def _check(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, *optio
     return [Spec((x.shape[0], w.shape[0], rows.outputs, columns.outputs), x.dtype, form)]
 
 
-def _bind(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, *options: Any) -> Binding:
+def _bind(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, *options: Any) -> Binding | Rewrite:
     stride, padding, dilation, same, groups = options
-    form = torch.channels_last if _is_channels_last(x) else torch.contiguous_format
+    is_last = _is_channels_last(x)
+    views = {name: tensor.permute(0, 2, 3, 1) for name, tensor in (("x", x), ("w", w), ("out", out))}
+    is_packed = w.is_contiguous() or views["w"].is_contiguous()
+    if not is_packed or alignment(w) < WIDEST_ALIGNMENT or (bias is not None and not bias.is_contiguous()):
+        return _with_packed_weights
     problem = Conv.of(
         image=(x.shape[2], x.shape[3]),
         taps=(w.shape[2], w.shape[3]),
@@ -122,13 +126,17 @@ def _bind(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, *options: Any)
         g=groups,
         same=same,
         dtype=dtype_name(x.dtype),
-        layout="nhwc" if form == torch.channels_last else "nchw",
-        mixed=_is_channels_last(x) != _is_channels_last(w),
+        layout="nhwc" if is_last else "nchw",
+        mixed=is_last != _is_channels_last(w),
         bias=bias is not None,
-        sliced=not x.is_contiguous(memory_format=form) or alignment(x) < WIDEST_ALIGNMENT,
+        sliced=is_sliced(views["x"] if is_last else x),
     )
-    views = {name: tensor.permute(0, 2, 3, 1) for name, tensor in (("x", x), ("w", w), ("out", out))}
     return Binding(problem, views, problem.derived)
+
+
+def _with_packed_weights(x: Tensor, w: Tensor, bias: Tensor | None, out: Any, *options: Any) -> Tensor:
+    packed = w.clone(memory_format=torch.channels_last if _is_channels_last(w) else torch.contiguous_format)
+    return _dispatch((x, packed, None if bias is None else bias.contiguous(), None), options)
 
 
 def _example(problem: Conv, data: Data) -> Call:

@@ -17,11 +17,15 @@ FAMILIES = {
     "implicit": ANY_GPU,
     "vendor": ANYWHERE,
 }
+# The vendor library is hard to beat on one large group, unless it needs a second pass for the bias.
 DEFAULTS = (
+    ("depthwise", "cg == 1 and (kg == 1 or layout == 'nchw') and rows.taps * columns.taps <= 9"),
     ("halo", "g > 1"),
     ("sliding", "True"),
+    ("dense", "min(c, k) >= 32 and (max(c, k) <= 64 or c <= 256 and pixels * k <= 1 << 22)"),
     ("stem", "True"),
     ("depthwise", "True"),
-    ("grouped", "True"),
+    ("grouped", "cg < 12"),
+    ("implicit", "layout == 'nhwc' and not (mixed or sliced) and cg % 4 == 0 and (g > 1 or bias and r == 1)"),
     ("vendor", ANYWHERE),
 )

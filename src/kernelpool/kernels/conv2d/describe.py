@@ -2,12 +2,14 @@
 
 import math
 
-from kernelpool.kernels.common.describe import ints, pointers, under_2gib
+from kernelpool.kernels.common.describe import has_dependent_launch, ints, members, pointers, under_2gib
 from kernelpool.manifest import Arg
 from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.target import Target
 
 HALVES = ("bf16", "fp16")
 WIDEST_VECTOR = 8
+LARGEST_SHARE = 1 << 16
 NARROW = under_2gib("x", "w", "out")
 _AXIS = ("size", "taps", "stride", "dilation", "before", "outputs")
 
@@ -20,6 +22,16 @@ def arguments(dtype: str, bias: int, wide: int = 0) -> list[Arg]:
         values |= {f"{name}.{axis}": f"{tensor}.stride{place}" for place, axis in enumerate(axes)}
     tensors = pointers(x=dtype, w=dtype, bias=dtype if bias else None, out=dtype)
     return tensors + ints(wide=bool(wide), **values)
+
+
+def ahead_arguments(grid: list[str], ahead: int) -> list[Arg]:
+    """For `fetch_ahead`, in blocks for each SM. With 0, or an input that has gaps, nothing is fetched."""
+    share = f"cdiv(x.span, 16 * ({') * ('.join(grid)})) * 16"
+    is_packed = "x.align % 16 == 0 and x.span == 2 * n * c * rows.size * columns.size and x.span < 1 << 30"
+    share = f"{share} if {is_packed} and {share} <= {LARGEST_SHARE} else 0" if ahead else "0"
+    return members(
+        "ahead", ints(share=share, blocks=f"{ahead} * cus", bytes="min(x.span, 1 << 30) // 16 * 16")
+    )
 
 
 def operands(dtype: str, bias: int) -> list[str]:
@@ -44,6 +56,14 @@ def operand_class(problem: Conv) -> dict[str, str | int]:
     return {"dtype": problem.dtype, "bias": int(problem.bias)}
 
 
+def launch_classes(problem: Conv, target: Target, *aheads: int) -> list[dict[str, int]]:
+    """Dependent launch where the chip has it, with each distance for `fetch_ahead`."""
+    if not has_dependent_launch(target):
+        return [{}]
+    reads_all = all(axis.stride <= axis.taps for axis in (problem.rows, problem.columns))
+    return [{"ahead": ahead, "dependent": 1} for ahead in (aheads if reads_all else (0,))]
+
+
 def filter_class(problem: Conv) -> dict[str, int]:
     return {"r": problem.r, "rw": problem.columns.taps, "s": problem.s, "sw": problem.columns.stride}
 
@@ -58,7 +78,7 @@ def output_lanes(problem: Conv, run: int) -> int:
 
 
 def is_wide(problem: Conv) -> int:
-    """Whether offsets may need 64 bits, with room to spare for a sliced input."""
+    """Whether offsets may need 64 bits. The margin is for a slice of a larger input."""
     image = problem.n * problem.c * problem.h * problem.columns.size
     return int(max(image, problem.pixels * problem.k, problem.terms * problem.k) >= 1 << 28)
 

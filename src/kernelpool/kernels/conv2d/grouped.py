@@ -44,19 +44,23 @@ def grouped_gemm(
     read, channel = pack * tile_c + depth, pack * tile_k + member
     is_pixel = pixel < sizes.pixels
     is_depth, is_channel = (depth < tile_c) & (read < c), (member < tile_k) & (channel < sizes.k)
-    on_diagonal = ((depth // sizes.cg)[None, :] == (member // sizes.kg)[:, None]) & is_channel[:, None]
+    on_diagonal = ((depth // sizes.cg)[:, None] == (member // sizes.kg)[None, :]) & is_channel[None, :]
     image, row, column = locate(pixel, rows, columns)
+    top, left = source(row, 0, rows), source(column, 0, columns)
+    in_x = offset(xs, image, top, left)[:, None] + read[None, :] * xs.c
+    in_w = (depth % sizes.cg)[:, None] * ws.c + channel[None, :] * ws.k
     wait_for_inputs(DEPENDENT)
 
     sums = tl.zeros((BM, BN), tl.float32)
-    for tap in range(rows.taps * columns.taps):
-        down, across = tap // columns.taps, tap % columns.taps
-        at_row, at_column = source(row, down, rows), source(column, across, columns)
-        is_read = is_pixel & inside(at_row, rows) & inside(at_column, columns)
-        at = offset(xs, image, at_row, at_column)[:, None] + read[None, :] * xs.c
-        values = tl.load(x + at, is_read[:, None] & is_depth[None, :], other=0.0)
-        at = offset(ws, channel, down, across)[:, None] + (depth % sizes.cg)[None, :] * ws.c
-        sums = tl.dot(values, tl.load(w + at, on_diagonal, other=0.0).T, sums)
+    for down in range(rows.taps):
+        has_row = is_pixel & inside(top + down * rows.dilation, rows)
+        for across in range(columns.taps):
+            is_read = has_row & inside(left + across * columns.dilation, columns)
+            tap = offset(xs, 0, down * rows.dilation, across * columns.dilation)
+            values = tl.load(x + (tap + in_x), is_read[:, None] & is_depth[None, :], other=0.0)
+            sums = tl.dot(
+                values, tl.load(w + offset(ws, 0, down, across) + in_w, on_diagonal, other=0.0), sums
+            )
     if tl.max((sums != sums).to(tl.int32)) == 0:
         store_sums(sums, bias, out + offset(ys, image, row, column), channel, is_channel, is_pixel, ys)
     else:
@@ -76,7 +80,7 @@ def kernel(
     args = describe.arguments(dtype, bias) + ints("c", tile_c=tile_c, tile_k=tile_k)
     grid = [f"cdiv(pixels, {bm}) * cdiv(g, {groups})"]
     only = launch(
-        grouped_gemm, grid, args, {"BM": bm, "BN": bn, "BK": bk}, stages=2, dependent=bool(dependent)
+        grouped_gemm, grid, args, {"BM": bm, "BN": bn, "BK": bk}, stages=1, dependent=bool(dependent)
     )
     return Manifest(requires=tuple(requires), launches=(only,))
 
@@ -85,7 +89,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     cg, kg = problem.cg, problem.kg
     if problem.dtype not in describe.HALVES or problem.g == 1 or not 1 < max(cg, kg) <= WIDEST_GROUP:
         return
-    for bm, side in ((128, 32), (128, 16)):
+    for bm, side in ((128, 16), (128, 32), (256, 32)):
         if groups := side // max(cg, kg):
             bk, bn = (max(next_pow2(groups * width), 16) for width in (cg, kg))
             groups = math.gcd(min(bk // cg, bn // kg), problem.g)

@@ -7,15 +7,15 @@ A block copies a tile and its halo once, and each warp computes 8 of its output 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelpool.kernels.common.describe import Parameters, cdiv, has_dependent_launch, ints, launch
-from kernelpool.kernels.conv2d import describe, warp
+from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch
+from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.halo_kernel import halo_mma
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.target import Target
 
 MOST_WEIGHT_REGISTERS = 128
-MOST_GROUP_FILTERS = 256
+WIDEST_GROUP = 32
 
 
 class Tile(NamedTuple):
@@ -111,9 +111,10 @@ def kernel(
         requires += [f"{tensor}.span - 2 * (n - 1) * {tensor}.stride0 < 1 << 31"]  # one image
     tile = _tile(r, rw, s, sw, cg, kg, th, tw, warps, fold)
     constants = {f"tile.{name}": value for name, value in tile._asdict().items()}
-    constants |= {f"PLANAR_{letter.upper()}": letter in planar for letter in "xwy"} | {"AHEAD": ahead}
+    constants |= {f"PLANAR_{letter.upper()}": letter in planar for letter in "xwy"}
     grid = [f"cdiv(k, {8 * warps})", f"cdiv(rows.outputs, {th}) * cdiv(columns.outputs, {tw})", "n"]
-    args, shared = describe.arguments(dtype, bias) + ints("c"), warp.COMPILER_BYTES.value + tile.end
+    args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead) + ints("c")
+    shared = tile.end + 16
     only = launch(halo_mma, grid, args, constants, warps=warps, shared=shared, dependent=bool(dependent))
     return Manifest(requires=tuple(requires), launches=(only,))
 
@@ -122,55 +123,35 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     rows, columns = problem.rows, problem.columns
     if problem.dtype not in describe.HALVES or rows.dilation * columns.dilation > 1:
         return
-    if problem.c % 8 or problem.k % 8 or problem.kg > MOST_GROUP_FILTERS:
+    if problem.c % 8 or problem.k % 8 or max(problem.cg, problem.kg // 8) > WIDEST_GROUP:
         return
-    dependent = int(has_dependent_launch(target))
     planar = "x" * (describe.input_lanes(problem, 8) == 1)
     planar += "w" * ((problem.layout == "nchw") != problem.mixed and 1 < problem.cg < problem.terms)
     planar += "y" * (describe.output_lanes(problem, 8) == 1)
     shape = describe.filter_class(problem) | {"cg": problem.cg, "kg": problem.kg}
-    common = describe.operand_class(problem) | shape | {"planar": planar, "dependent": dependent}
-    for th, tw, warps, fold, ahead in _tiles(problem):
+    common = describe.operand_class(problem) | shape | {"planar": planar}
+    for th, tw, warps, fold in _tiles(problem):
         th, tw = describe.balanced(rows.outputs, th), describe.balanced(columns.outputs, tw)
         tw += tw % fold
         sizes = {"th": th + th % 2 * (tw <= 8 * fold), "tw": tw, "warps": warps, "fold": fold}
         tile = _tile(**shape, **sizes)
         if tile.r * tile.depth <= MOST_WEIGHT_REGISTERS and tile.end <= target.shared_bytes // 3:
-            yield common | sizes | {"ahead": ahead * dependent}
+            for start in describe.launch_classes(problem, target, 4, 0, 8, 64):
+                yield common | sizes | start
 
 
-def _tiles(problem: Conv) -> list[tuple[int, int, int, int, int]]:
+def _tiles(problem: Conv) -> list[tuple[int, int, int, int]]:
     is_depthwise = problem.c == problem.k == problem.g
     if problem.layout == "nchw" or problem.sliced:
-        return (
-            [(7, 32, 2, 2, 0), (14, 32, 2, 2, 0), (14, 16, 2, 2, 0), (7, 32, 4, 2, 0)]
-            if is_depthwise
-            else [(14, 16, 4, 1, 0), (7, 16, 4, 1, 0), (14, 16, 2, 1, 0), (4, 16, 4, 1, 0)]
-        )
-    plain = [
-        (14, 16, 4, 1, 1),
-        (14, 16, 4, 1, 0),
-        (7, 16, 4, 1, 1),
-        (7, 16, 4, 1, 0),
-        (14, 16, 8, 1, 1),
-        (7, 16, 8, 1, 1),
-        (14, 16, 2, 1, 1),
-        (28, 8, 4, 1, 1),
-        (4, 16, 4, 1, 1),
-        (4, 16, 8, 1, 1),
-        (4, 16, 16, 1, 1),
-    ]
+        return [(7, 32, 4, 2), (14, 32, 2, 2)] if is_depthwise else [(7, 16, 4, 1), (14, 16, 4, 1)]
     if is_depthwise and problem.columns.taps > 3:
         return [
-            (14, 16, 4, 2, 1),
-            (14, 16, 4, 2, 0),
-            (14, 16, 2, 2, 1),
-            (14, 16, 8, 2, 1),
-            (7, 32, 4, 2, 1),
-            (14, 32, 4, 2, 1),
-            (28, 16, 4, 2, 1),
-            (14, 16, 4, 1, 1),
-            (7, 16, 4, 1, 1),
-            (28, 8, 4, 1, 1),
+            (14, 16, 4, 2),
+            (14, 16, 8, 2),
+            (14, 32, 4, 2),
+            (28, 16, 4, 2),
+            (14, 16, 4, 1),
+            (14, 16, 8, 1),
+            (28, 8, 4, 1),
         ]
-    return plain
+    return [(14, 16, 8, 1), (7, 16, 8, 1), (14, 16, 4, 1), (7, 16, 4, 1)]

@@ -3,8 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
+from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.conv2d import halo_sums, warp
+from kernelpool.kernels.conv2d.ahead import fetch_ahead
 from kernelpool.kernels.conv2d.pixels import inside, offset, store_one_by_one
 
 
@@ -20,15 +21,16 @@ def halo_mma(
     rows: gl.tuple,
     columns: gl.tuple,
     sizes: gl.tuple,
+    ahead: gl.tuple,
     c: gl.tensor,
     tile: gl.tuple,
     PLANAR_X: gl.constexpr,
     PLANAR_W: gl.constexpr,
     PLANAR_Y: gl.constexpr,
-    AHEAD: gl.constexpr,
     DEPENDENT: gl.constexpr = False,
 ) -> None:
-    thread, shared = warp.threads(), warp.shared_base()
+    fetch_ahead(x, ahead, DEPENDENT)
+    thread, shared = warp.threads(), warp.own_shared(tile.end, 16)
     image, wide = gl.program_id(2).to(gl.int64), gl.cdiv(columns.outputs, tile.tw)
     row, column = gl.program_id(1) // wide * tile.th, gl.program_id(1) % wide * tile.tw
     top, left = row * tile.s - rows.before, column * tile.sw - columns.before
@@ -40,9 +42,6 @@ def halo_mma(
     copies = _filter_copies(shared, w, sizes, first_k, tile)
     if not PLANAR_X:
         copies += _input_copies(shared, inputs, xs, rows, columns, top, left, c - first_c, tile)
-    if AHEAD:
-        for i in gl.static_range(len(copies)):
-            prefetch(copies[i][1], copies[i][2])
     wait_for_inputs(DEPENDENT)
     for i in gl.static_range(len(copies)):
         warp.copy_async(*copies[i])
@@ -102,7 +101,7 @@ def _filter_copies(
     shared: gl.tensor, w: gl.tensor, sizes: gl.tuple, first_k: gl.tensor, tile: gl.tuple
 ) -> gl.tuple:
     TERMS: gl.constexpr = tile.r * tile.rw * tile.cg
-    copies = ()
+    copies: gl.tuple = ()
     for step in gl.static_range(0, gl.num_warps() * TERMS, 32 * gl.num_warps()):
         item = step + warp.threads()
         at = first_k * TERMS + item * 8
@@ -126,7 +125,7 @@ def _input_copies(
     """A thread keeps to one column and chunk, so that its addresses are a step apart."""
     ITEMS: gl.constexpr = tile.iw * tile.staged
     TOGETHER: gl.constexpr = max(32 * gl.num_warps() // ITEMS, 1)
-    copies = ()
+    copies: gl.tuple = ()
     for step in gl.static_range(0, ITEMS, 32 * gl.num_warps()):
         item = step + warp.threads()
         line, pixel, chunk = item // ITEMS, item % ITEMS // tile.staged, item % tile.staged
@@ -162,7 +161,8 @@ def _gather_inputs(
         pointer = (inputs + offset(xs, 0, at_row, at_column)).to(gl.pointer_type(gl.uint16))
         has_pixel = inside(at_row, rows) & inside(at_column, columns)
         for chunk in gl.static_range(tile.staged):
-            pairs, is_read = (), has_pixel & (chunk * 8 < channels)
+            pairs: gl.tuple = ()
+            is_read = has_pixel & (chunk * 8 < channels)
             for channel in gl.static_range(chunk * 8, chunk * 8 + 8, 2):
                 low = gl.load(pointer + channel * xs.c, is_read, other=0)
                 high = gl.load(pointer + (channel + 1) * xs.c, is_read, other=0)

@@ -16,7 +16,7 @@ from kernelpool.kernels.conv2d import warp
 @gluon.jit
 def biases(bias: gl.tensor, warp_k: gl.tensor, sizes: gl.tuple, tile: gl.tuple) -> gl.tuple:
     """What each plane's sums start from."""
-    starts = ()
+    starts: gl.tuple = ()
     for plane in gl.static_range(tile.fold):
         channel = warp_k + 4 * plane + warp.threads() % (4 // tile.fold) * 2
         low, high = (channel * 0).to(gl.float32), (channel * 0).to(gl.float32)
@@ -48,7 +48,8 @@ def of_warp(
     second = lane // 8 % 2
     across = gl.minimum(lane % 8 + second * (tile.beside // tile.fold), tile.tw // tile.fold - 1)
     window += (second * (tile.lower * tile.s * tile.iw // tile.fold) + across * tile.sw) * tile.pitch
-    pairs, witness = (), (lane * 0).to(gl.float32)
+    pairs: gl.tuple = ()
+    witness = (lane * 0).to(gl.float32)
     for plane in gl.static_range(tile.fold):
         weights = (
             _banded(filters, plane, tile)
@@ -84,7 +85,8 @@ def _block_diagonal(
     TAPS: gl.constexpr = tile.r * tile.rw
     TAP_STEP: gl.constexpr = 2 if PLANAR_W else 2 * tile.cg
     MEMBER_STEP: gl.constexpr = 2 * TAPS if PLANAR_W else 2
-    weights, mine = (), filters + warp.threads() // 4 * (TAPS * tile.cg * 2)
+    weights: gl.tuple = ()
+    mine = filters + warp.threads() // 4 * (TAPS * tile.cg * 2)
     for i in gl.static_range(TAPS * tile.chunks):
         low, at = member + warp.threads() % 4 * 2 + i % tile.chunks * 8, mine + i // tile.chunks * TAP_STEP
         has_low, has_high = (low >= 0) & (low < tile.cg), (low >= -1) & (low < tile.cg - 1)
@@ -106,7 +108,7 @@ def _fold(window: gl.tensor, tile: gl.tuple) -> None:
     PAIRS: gl.constexpr = tile.ih * tile.iw // 2
     lane = warp.threads() % 32
     pair, pixel, plane = window + lane // 4 * tile.pitch, lane // 2 % 2, lane % 2
-    held = ()
+    held: gl.tuple = ()
     for first in gl.static_range(0, PAIRS, 8):
         held += (warp.read_pairs(pair + pixel * tile.staged * 16 + plane * 8 + first * tile.pitch, 2),)
     warp.converge()
@@ -120,7 +122,8 @@ def _banded(filters: gl.tensor, plane: gl.tensor, tile: gl.tuple) -> gl.tuple:
     """A plane's right operand for each filter row and each two input pixels."""
     thread = warp.threads()
     in_pixel, out_pixel, member = thread // 2 % 2, thread // 16 % 2, thread // 4 % 4
-    weights, mine = (), filters + (thread // 32 * 8 + plane * 4 + member) * (tile.r * tile.rw * 2)
+    weights: gl.tuple = ()
+    mine = filters + (thread // 32 * 8 + plane * 4 + member) * (tile.r * tile.rw * 2)
     for i in gl.static_range(tile.r * tile.depth):
         tap = i % tile.depth * 2 + in_pixel - out_pixel * tile.sw
         is_weight = (tap >= 0) & (tap < tile.rw) & (thread % 2 == member // 2)
@@ -136,14 +139,14 @@ def _sweep(
     """The sums of each output row. Each input row is read once for all that use it."""
     sums = (start,) * (tile.th - tile.lower)
     for down in gl.static_range(tile.ih - tile.lower * tile.s):
-        left = ()
+        left: gl.tuple = ()
         for first in gl.static_range(0, tile.depth, 2):
             chunk = gl.minimum(first + warp.threads() % 32 // 16, tile.depth - 1)
             address = window + chunk // tile.chunks * tile.pitch + chunk % tile.chunks * 16
             left += warp.read_matrix(
                 address + down * tile.iw // tile.fold * tile.pitch, 4 if first + 1 < tile.depth else 2
             )
-        updated = ()
+        updated: gl.tuple = ()
         for i in gl.static_range(len(sums)):
             total = sums[i]
             if down >= i * tile.s and down < i * tile.s + tile.r:

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import triton
 import triton.language as tl
 
-from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
-from kernelpool.kernels.common.describe import Parameters, cdiv, has_dependent_launch, launch, next_pow2
+from kernelpool.kernels.common.dependent import wait_for_inputs
+from kernelpool.kernels.common.describe import Parameters, cdiv, launch, next_pow2
 from kernelpool.kernels.conv2d import describe
+from kernelpool.kernels.conv2d.ahead import fetch_ahead
 from kernelpool.kernels.conv2d.pixels import inside, locate, offset, source, store_sums
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
@@ -28,6 +29,7 @@ def implicit_gemm(
     rows: tl.tuple,
     columns: tl.tuple,
     sizes: tl.tuple,
+    ahead: tl.tuple,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -50,9 +52,7 @@ def implicit_gemm(
         top, left = source(row, 0, rows), source(column, 0, columns)
         corner, written = offset(xs, image, top, left), offset(ys, image, row, column)
     corner += group * sizes.cg * xs.c
-    if POINTWISE and DEPENDENT:
-        lines = tl.arange(0, 4) * 64
-        prefetch(x + corner[:, None] + lines[None, :] * xs.c, is_pixel[:, None] & (lines < sizes.cg)[None, :])
+    fetch_ahead(x, ahead, DEPENDENT)
     wait_for_inputs(DEPENDENT)
 
     sums = tl.zeros((BM, BN), tl.float32)
@@ -94,6 +94,7 @@ def kernel(
     pointwise: int = 0,
     bias: int = 0,
     wide: int = 0,
+    ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
     """`xv`, `wv` and `yv` are the vector widths over the channels of x, w and the output."""
@@ -105,7 +106,7 @@ def kernel(
         requires += map(_PACKED_PIXELS.format, ("x", "out"))
     grid = [f"cdiv(pixels, {bm}) * g * cdiv(kg, {bn})"]
     constants = {"BM": bm, "BN": bn, "BK": bk, "POINTWISE": bool(pointwise)}
-    args = describe.arguments(dtype, bias, wide)
+    args = describe.arguments(dtype, bias, wide) + describe.ahead_arguments(grid, ahead)
     only = launch(implicit_gemm, grid, args, constants, warps=warps, stages=stages, dependent=bool(dependent))
     return Manifest(requires=tuple(requires), launches=(only,))
 
@@ -121,19 +122,20 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         "yv": describe.output_lanes(problem, problem.kg),
         "pointwise": int(is_pointwise),
         "wide": describe.is_wide(problem),
-        "dependent": int(has_dependent_launch(target)),
     }
     tiles = sorted(_tiles(problem, target, xv), key=lambda tile: _cost(problem, target, *tile[:2]))
     # Where another family is made for the problem, this one is only its safety net.
-    for bm, bn, bk, stages in tiles[: 6 if problem.cg >= 16 and xv > 1 else 1]:
+    for bm, bn, bk, stages in tiles[: None if problem.cg >= 16 else 1]:
         warps = 8 if bm * bn > 128 * 64 else 4
-        yield common | {"bm": bm, "bn": bn, "bk": bk, "warps": warps, "stages": stages}
-    yield (
-        common
-        | {"bm": 32, "bn": 32, "bk": 32, "warps": 4, "stages": 1}
-        | dict.fromkeys(("xv", "wv", "yv"), 1)
-        | {"pointwise": 0, "wide": 1}
-    )
+        tile = {
+            "bm": bm,
+            "bn": bn,
+            "bk": bk,
+            "warps": warps,
+            "stages": min(stages, cdiv(problem.terms, bk) + 1),
+        }
+        for start in describe.launch_classes(problem, target, *((0, 3, 64) if is_pointwise else (0,))):
+            yield common | tile | start
 
 
 def _tiles(problem: Conv, target: Target, lanes: int) -> list[tuple[int, int, int, int]]:
@@ -147,15 +149,7 @@ def _tiles(problem: Conv, target: Target, lanes: int) -> list[tuple[int, int, in
         shapes = [(128, 128, 2), (128, 64, 2), (64, 64, 2), (64, 32, 2)]
         depth = min(depth, 32) if target.shared_bytes < 128 << 10 else depth
     else:
-        shapes = [
-            (128, 256, 4),
-            (128, 128, 3),
-            (128, 128, 5),
-            (256, 64, 3),
-            (128, 64, 3),
-            (64, 128, 4),
-            (64, 64, 4),
-        ]
+        shapes = [(128, 128, 3), (128, 128, 5), (128, 64, 3), (64, 128, 4), (64, 64, 4)]
     return list(dict.fromkeys((bm, min(bn, widest), depth, stages) for bm, bn, stages in shapes))
 
 

@@ -5,6 +5,7 @@ column's window on an input row, taps by channels. It is read straight into regi
 the filter rows that use it; the weights stay in shared memory.
 """
 
+import itertools
 from collections.abc import Iterator
 
 from triton.experimental import gluon
@@ -14,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.describe import Parameters, ints, launch, next_pow2
 from kernelpool.kernels.conv2d import describe
+from kernelpool.kernels.conv2d.ahead import fetch_ahead
 from kernelpool.kernels.conv2d.pixels import inside, offset, source
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
@@ -35,6 +37,7 @@ def sliding_wgmma(
     rows: gl.tuple,
     columns: gl.tuple,
     sizes: gl.tuple,
+    ahead: gl.tuple,
     band: gl.tensor,
     R: gl.constexpr,
     SH: gl.constexpr,
@@ -55,8 +58,9 @@ def sliding_wgmma(
     # To be read in aligned pairs, a window may start one value early.
     early = columns.before * C % 2 if PAIRED else 0
 
+    fetch_ahead(x, ahead, DEPENDENT)
     image, column = _columns(columns, PAIRS)
-    halves = ()
+    halves: gl.tuple = ()
     for half in gl.static_range(2):
         place = 2 * gl.arange(0, BK // 2, gl.SliceLayout(0, PAIRS))[None, :] + half
         # The bound on the place is a constant, which spares the loads beyond it.
@@ -72,7 +76,8 @@ def sliding_wgmma(
         halves += ((image * xs.n + at, is_read),)
     wait_for_inputs(DEPENDENT)
 
-    top, lines = source(first_row, 0, rows), ()
+    top = source(first_row, 0, rows)
+    lines: gl.tuple = ()
     for down in gl.static_range(R):
         lines += (_read_line(x + (top + down) * xs.h, halves, inside(top + down, rows), PAIRED),)
     filters = _stage_filters(w, ws, sizes, first_k, early, R, S, C, BK, BN)
@@ -142,7 +147,8 @@ def _stage_filters(
     # Clamped, not masked: a spare weight meets a zero, and a spare filter's sums are dropped.
     term = gl.minimum(gl.maximum(gl.arange(0, BK, gl.SliceLayout(0, LOADED))[None, :] - early, 0), S * C - 1)
     channel = gl.minimum(first_k + gl.arange(0, BN, gl.SliceLayout(1, LOADED))[:, None], sizes.k - 1)
-    pointer, loaded = w + (offset(ws, channel, 0, term // C) + term % C * ws.c), ()
+    pointer = w + (offset(ws, channel, 0, term // C) + term % C * ws.c)
+    loaded: gl.tuple = ()
     for down in gl.static_range(R):
         loaded += (gl.load(pointer + down * ws.h),)
     for down in gl.static_range(R):
@@ -162,6 +168,7 @@ def kernel(
     paired: int = 1,
     vector: int = 1,
     bias: int = 0,
+    ahead: int = 0,
 ) -> Manifest:
     """Rows are shared out so each SM has `blocks`."""
     requires = [
@@ -190,10 +197,8 @@ def kernel(
         "PAIRED": paired,
         "VECTOR": vector,
     }
-    args, grid = (
-        describe.arguments(dtype, bias) + ints(band=band),
-        [strips, f"cdiv(rows.outputs, {band})", slabs],
-    )
+    grid = [strips, f"cdiv(rows.outputs, {band})", slabs]
+    args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead) + ints(band=band)
     only = launch(
         sliding_wgmma, grid, args, constants, dependent=True, maxnreg=min(255, 512 // blocks // 8 * 8)
     )
@@ -206,8 +211,14 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     paired = int(is_packed and columns.size * c % 2 == columns.stride * c % 2 == 0)
     depth = _depth(columns.taps, c)
     held = depth * (problem.r + min(problem.r, problem.s))
-    if problem.dtype in describe.HALVES and problem.g == problem.d == 1 and depth <= 64 and held <= MOST_HELD:
-        for blocks in (3, 2, 4):
+    if (
+        problem.dtype in describe.HALVES
+        and problem.g == problem.d == 1
+        and c < 16
+        and depth <= 64
+        and held <= MOST_HELD
+    ):
+        for blocks, ahead in itertools.product((3, 2, 4) if held <= 128 else (3, 2), (4, 0)):
             yield describe.operand_class(problem) | {
                 "r": problem.r,
                 "rw": columns.taps,
@@ -216,6 +227,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
                 "bn": min(max(next_pow2(problem.k), 16), 64),
                 "blocks": blocks,
                 "paired": paired,
+                "ahead": ahead,
                 "vector": int(describe.output_lanes(problem, problem.k) == 8),
             }
 

@@ -1,4 +1,4 @@
-"""Implicit GEMM for very few input channels: taps and channels share the depth of each matrix tile."""
+"""Implicit GEMM for very few input channels: a filter row's taps and channels share one tile."""
 
 from collections.abc import Iterator
 
@@ -42,37 +42,36 @@ def stem_gemm(
     wait_for_inputs(DEPENDENT)
 
     sums = tl.zeros((BM, BN), tl.float32)
-    terms = rows.taps * columns.taps * sizes.cg
-    for first in range(0, terms, BK):
+    window = columns.taps * sizes.cg
+    for first in range(0, window, BK):
         term = first + tl.arange(0, BK)
-        tap, member = term // sizes.cg, term % sizes.cg
-        down, across = tap // columns.taps, tap % columns.taps
-        below, beside = down * rows.dilation, across * columns.dilation
-        is_read = inside(top[:, None] + below[None, :], rows) & inside(
-            left[:, None] + beside[None, :], columns
-        )
-        at = corner[:, None] + (offset(xs, 0, below, beside) + member * xs.c)[None, :]
-        values = tl.load(x + at, is_read & is_pixel[:, None] & (term < terms)[None, :], other=0.0)
-        at = channel[:, None] * ws.k + (offset(ws, 0, down, across) + member * ws.c)[None, :]
-        weights = tl.load(w + at, is_channel[:, None] & (term < terms)[None, :], other=0.0)
-        sums = tl.dot(values, weights.T, sums)
+        across, member, is_term = term // sizes.cg, term % sizes.cg, term < window
+        has_column = inside(left[:, None] + (across * columns.dilation)[None, :], columns) & is_term[None, :]
+        in_x = corner[:, None] + (across * columns.dilation * xs.w + member * xs.c)[None, :]
+        in_w = (across * ws.w + member * ws.c)[:, None] + channel[None, :] * ws.k
+        for down in range(rows.taps):
+            has_row = is_pixel & inside(top + down * rows.dilation, rows)
+            values = tl.load(x + down * rows.dilation * xs.h + in_x, has_column & has_row[:, None], other=0.0)
+            weights = tl.load(w + down * ws.h + in_w, is_term[:, None] & is_channel[None, :], other=0.0)
+            sums = tl.dot(values, weights, sums)
     store_sums(sums, bias, out + offset(ys, image, row, column), channel, is_channel, is_pixel, ys)
 
 
-def kernel(dtype: str, bm: int, bn: int, yv: int = 8, bias: int = 0, dependent: int = 0) -> Manifest:
+def kernel(dtype: str, bm: int, bn: int, bk: int, yv: int = 8, bias: int = 0, dependent: int = 0) -> Manifest:
     requires = [*describe.operands(dtype, bias), "g == 1", f"k % {yv} == 0", *describe.vectors("out", yv)]
     grid = [f"cdiv(pixels, {bm})", f"cdiv(k, {bn})"]
-    constants = {"BM": bm, "BN": bn, "BK": 32}
+    constants = {"BM": bm, "BN": bn, "BK": bk}
     only = launch(stem_gemm, grid, describe.arguments(dtype, bias), constants, dependent=bool(dependent))
     return Manifest(requires=(*requires, *describe.NARROW), launches=(only,))
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     if problem.dtype in describe.HALVES and problem.g == 1 and problem.c <= MOST_CHANNELS:
-        for bm in (128, 64):
+        for bm in (64, 128):
             yield describe.operand_class(problem) | {
                 "bm": bm,
                 "bn": min(max(next_pow2(problem.k), 16), 64),
+                "bk": 16 if problem.columns.taps * problem.c <= 16 else 32,
                 "yv": describe.output_lanes(problem, problem.k),
                 "dependent": int(has_dependent_launch(target)),
             }

@@ -7,8 +7,7 @@ Here a shared address is a number of bytes, and two 16-bit values travel in each
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-# Where a kernel's own bytes start: what lies below is the compiler's, for reductions.
-COMPILER_BYTES = gl.constexpr(128)
+from kernelpool.kernels.common.hopper import ptx
 
 
 @gluon.constexpr_function
@@ -41,9 +40,9 @@ def threads() -> gl.tensor:
 
 
 @gluon.jit
-def shared_base() -> gl.tensor:
-    """The compiler declares this symbol only in a kernel where it uses some shared memory itself."""
-    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1) + COMPILER_BYTES
+def own_shared(BYTES: gl.constexpr, ALIGNMENT: gl.constexpr) -> gl.tensor:
+    """The start of what the launch adds above the compiler's shared memory: BYTES, and ALIGNMENT to spare."""
+    return ptx.shared_start() + ptx.shared_size() - BYTES & -ALIGNMENT
 
 
 @gluon.jit
@@ -121,16 +120,14 @@ def multiply(left: gl.tuple, right: gl.tuple, sums: gl.tuple, dtype: gl.constexp
     """Add a [16, 8] product. `right` has an int32 for each 8 of depth: in lane i, column i // 4 at depths
     i % 4 * 2 and the next. Lane i's sums are rows i // 4 and i // 4 + 8, at columns i % 4 * 2 and the next.
     """
-    if len(right) == 2:
-        shape: gl.constexpr = "k16.row.col.f32.HALF.HALF.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}"
-        constraints: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3"
-    else:
-        shape: gl.constexpr = "k8.row.col.f32.HALF.HALF.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}"
-        constraints: gl.constexpr = "=f,=f,=f,=f,r,r,r,0,1,2,3"
-    text: gl.constexpr = typed("mma.sync.aligned.m16n8" + shape + ", {$0, $1, $2, $3};", dtype)
-    return gl.inline_asm_elementwise(
-        text, constraints, left + right + sums, (gl.float32, gl.float32, gl.float32, gl.float32), False, 1
+    SHAPE: gl.constexpr = (
+        "k16.row.col.f32.HALF.HALF.f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}"
+        if len(right) == 2
+        else "k8.row.col.f32.HALF.HALF.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}"
     )
+    text: gl.constexpr = typed("mma.sync.aligned.m16n8" + SHAPE + ", {$0, $1, $2, $3};", dtype)
+    constraints: gl.constexpr = "=f," * 4 + "r," * (3 * len(right)) + "0,1,2,3"
+    return gl.inline_asm_elementwise(text, constraints, left + right + sums, (gl.float32,) * 4, False, 1)
 
 
 @gluon.jit

@@ -1,60 +1,21 @@
-"""Hopper's barriers and warpgroup products, over the shared addresses of `warp.py`."""
+"""Hopper's warpgroup products, over the shared addresses of `warp.py`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from kernelpool.kernels.conv2d import warp
-
-
-@gluon.jit
-def index() -> gl.tensor:
-    """This thread's warpgroup, as a scalar, so that warpgroups can take different branches.
-
-    Inside such a branch there must be nothing for which the compiler synchronises the whole block.
-    """
-    return warp.from_lane(
-        gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1) // 128, 0
-    )
-
-
-@gluon.jit
-def shared_base() -> gl.tensor:
-    """As `warp.shared_base`, on a multiple of 1024, for a kernel in which the compiler has no use for any."""
-    mbarrier.init(gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout()), 1)
-    return (warp.shared_base() + 1023) & -1024
-
-
-@gluon.jit
-def create_barrier(barrier: gl.tensor) -> None:
-    """A barrier whose phase ends when the 128 threads of one warpgroup have arrived."""
-    gl.inline_asm_elementwise("mbarrier.init.shared.b64 [$1], 128;", "=r,r", [barrier], gl.int32, False, 1)
-
-
-@gluon.jit
-def arrive(barrier: gl.tensor) -> None:
-    gl.inline_asm_elementwise("mbarrier.arrive.shared.b64 _, [$1];", "=r,r", [barrier], gl.int32, False, 1)
-
-
-@gluon.jit
-def arrive_after_copies(barrier: gl.tensor) -> None:
-    text: gl.constexpr = "cp.async.mbarrier.arrive.noinc.shared.b64 [$1];"
-    gl.inline_asm_elementwise(text, "=r,r", [barrier], gl.int32, False, 1)
-
-
-@gluon.jit
-def wait(barrier: gl.tensor, phase: gl.tensor) -> None:
-    """Wait for the end of a phase. They count from 0, and phase -1 has ended from the start."""
-    text: gl.constexpr = (
-        "{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [$1], $2; @!p bra again; }"
-    )
-    gl.inline_asm_elementwise(text, "=r,r,r", [barrier, phase & 1], gl.int32, False, 1)
 
 
 @gluon.jit
 def swizzled(row: gl.tensor, chunk: gl.tensor) -> gl.tensor:
     """Where 16 bytes of a matrix with 128-byte rows lie, from a start on a multiple of 1024."""
     return row * 128 + (chunk ^ row % 8) * 16
+
+
+@gluon.jit
+def operand(address: gl.tensor) -> gl.tensor:
+    """A shared address as `multiply` takes it, in units of 16 bytes."""
+    return address >> 4 & 0x3FFF
 
 
 @gluon.constexpr_function
@@ -75,12 +36,15 @@ def _in_place(count: int, others: str) -> str:
 
 @gluon.jit
 def begin_products() -> None:
-    gl.inline_asm_elementwise("wgmma.fence.sync.aligned;", "=r", [], gl.int32, False, 1)
+    """Products may now read what has been copied to shared memory, and the sums as they stand."""
+    gl.inline_asm_elementwise(
+        "fence.proxy.async.shared::cta; wgmma.fence.sync.aligned;", "=r", [], gl.int32, False, 1
+    )
 
 
 @gluon.jit
 def multiply(left: gl.tensor, right: gl.tensor, sums: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
-    """Start to add [64, 16] times [2 * len(sums), 16] transposed, given their addresses in units of 16 bytes.
+    """Start to add [64, 16] times [2 * len(sums), 16] transposed, given each `operand`.
 
     The swizzle is a function of the address alone, so an operand may start at any row of a `swizzled` matrix.
     Each warp has 16 rows of the sums, laid out for each 8 columns as in `warp.multiply`.

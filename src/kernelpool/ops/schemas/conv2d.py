@@ -63,7 +63,7 @@ class Conv(Problem):
     layout: str = "nhwc"  # of the input
     mixed: bool = False  # the weights have the other layout, so the output is channels-last either way
     bias: bool = False
-    sliced: bool = False  # the input is not packed, or not aligned
+    sliced: bool = False  # an address or stride of the input is less aligned than in a packed tensor
 
     def __post_init__(self) -> None:
         super().__post_init__()
