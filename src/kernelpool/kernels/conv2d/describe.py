@@ -2,7 +2,7 @@
 
 import math
 
-from kernelpool.kernels.common.describe import has_dependent_launch, ints, members, pointers, under_2gib
+from kernelpool.kernels.common.describe import has_dependent_launch, ints, pointers, under_2gib
 from kernelpool.manifest import Arg
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.target import Target
@@ -28,10 +28,10 @@ def ahead_arguments(grid: list[str], ahead: int) -> list[Arg]:
     """For `fetch_ahead`, in blocks for each SM. With 0, or an input that has gaps, nothing is fetched."""
     share = f"cdiv(x.span, 16 * ({') * ('.join(grid)})) * 16"
     is_packed = "x.align % 16 == 0 and x.span == 2 * n * c * rows.size * columns.size and x.span < 1 << 30"
-    share = f"{share} if {is_packed} and {share} <= {LARGEST_SHARE} else 0" if ahead else "0"
-    return members(
-        "ahead", ints(share=share, blocks=f"{ahead} * cus", bytes="min(x.span, 1 << 30) // 16 * 16")
-    )
+    # Behind a condition, neither number gives the compiler a hint, so all distances share a binary.
+    applies = f"{ahead} > 0 and {is_packed} and {share} <= {LARGEST_SHARE}"
+    sizes = {"share": share, "blocks": f"{ahead} * cus", "bytes": "x.span // 16 * 16"}
+    return [Arg(f"ahead.{name}", "i32", f"{size} if {applies} else 0") for name, size in sizes.items()]
 
 
 def operands(dtype: str, bias: int) -> list[str]:
