@@ -8,7 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
-from kernelpool.kernels.common.hopper.geometry import PIECE_ROWS, ROW_BYTES, Tiling, geometry_of
+from kernelpool.kernels.common.hopper.geometry import (
+    MOST_CLUSTER_BLOCKS,
+    PIECE_ROWS,
+    ROW_BYTES,
+    Tiling,
+    geometry_of,
+)
 from kernelpool.kernels.common.matmul.manifest import Operands
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
@@ -77,7 +83,8 @@ def _candidates(problem: Any, operands: Operands, target: Target) -> Iterator[Ti
             continue
         tiles = problem.b * cdiv(problem.m, t.bm) * cdiv(problem.n, t.bn)
         stores = max(t.bm * t.bn // t.consumers * DTYPE_BYTES[operands.out] // (PIECE_ROWS * ROW_BYTES), 1)
-        splits = [split for split in (1, 2, 3, 4, 5, 8) if split <= steps and tiles * split <= 2 * target.cus]
+        most = min(steps, 2 * target.cus // tiles, MOST_CLUSTER_BLOCKS // (share_x * share_w))
+        splits = [split for split in (1, 2, 3, 4, 5, 8) if split <= most]
         ways = [{"buffers": buffers} for buffers in (4, 2, 1) if stores % buffers == 0]
         for way, resident in itertools.product([*ways, *({"split": split} for split in splits)], (2, 1)):
             yield dataclasses.replace(t, share_x=share_x, share_w=share_w, resident=resident, **way, **pacing)
