@@ -78,7 +78,7 @@ def hopper_gemm(
     arena = gl.allocate_shared_memory(
         gl.int8, [G.arena_bytes // 1024, 8, 128], gl.NVMMASharedLayout(128, 8, 2)
     )
-    rings = view(arena, x_map.dtype, 64, G.bk, 2), _view(arena, x_map.dtype, G.width, G.bk, 2)
+    rings = view(arena, x_map.dtype, 64, G.bk, 2), view(arena, x_map.dtype, G.width, G.bk, 2)
     box: gl.constexpr = out_map.block_shape
     chunks, boxes = (
         view(arena, out_map.dtype, box[1], box[2], 2),
