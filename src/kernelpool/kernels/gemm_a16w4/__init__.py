@@ -7,7 +7,6 @@ from kernelpool.kernels import ANY_GPU, ANYWHERE, HOPPER, NVIDIA
 
 FAMILIES = {"skinny": NVIDIA, "hopper": HOPPER, "tiled": ANY_GPU, "dense": ANY_GPU, "decoded": ANYWHERE}
 DEFAULTS = (
-    ("skinny", "m <= 8"),
     ("hopper", ANYWHERE),
     ("skinny", ANYWHERE),
     ("dense", "m >= 512 and arch != 'gfx950'"),

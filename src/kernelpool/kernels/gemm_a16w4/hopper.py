@@ -1,5 +1,7 @@
 """The launches of `hopper_kernel.py`, and the tilings that are worth racing."""
 
+import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import (
@@ -9,37 +11,25 @@ from kernelpool.kernels.common.describe import (
     launch,
     next_pow2,
     pointers,
-    tensor_map,
     vectorisable,
 )
 from kernelpool.kernels.common.split_k import counter_workspace
 from kernelpool.kernels.gemm_a16w4.arranged import arranging
-from kernelpool.kernels.gemm_a16w4.hopper_kernel import hopper_mxfp4
+from kernelpool.kernels.gemm_a16w4.hopper_kernel import Geometry, hopper_mxfp4
 from kernelpool.kernels.gemm_a16w4.operands import Operands, in_words, size_args, strides, word_args
 from kernelpool.manifest import Arg, Manifest, TensorMap
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
+from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
-_RACED = 8
-# By the rows of x in a tile: bn, bk, the warps of a team, the teams, and the blocks that fit an SM.
-_TEAMS = {
-    32: (
-        (128, 256, 8, 2, 1),
-        (128, 256, 8, 1, 2),
-        (64, 256, 4, 4, 1),
-        (64, 256, 4, 2, 2),
-        (128, 512, 8, 1, 1),
-        (64, 128, 4, 1, 2),
-    ),
-    64: (
-        (64, 128, 4, 2, 1),
-        (64, 128, 4, 3, 1),
-        (64, 128, 4, 1, 2),
-        (128, 128, 8, 2, 1),
-        (128, 128, 8, 1, 2),
-    ),
-    128: ((64, 128, 4, 1, 1), (128, 128, 8, 1, 1), (256, 128, 8, 1, 1)),
-    256: ((128, 128, 8, 1, 1),),
+_RACED = 12
+# By the rows of x in a tile: bn, bk, the teams, and the blocks that fit an SM.
+_SHAPES = {
+    16: ((64, 256, 4, 1), (64, 256, 2, 2), (128, 256, 2, 1), (128, 256, 1, 2), (64, 256, 1, 4)),
+    32: ((64, 256, 2, 1), (64, 128, 4, 1), (64, 128, 2, 2), (128, 256, 2, 1), (128, 256, 1, 2)),
+    64: ((64, 128, 2, 1), (64, 128, 1, 2), (128, 128, 2, 1), (128, 128, 1, 2)),
+    128: ((64, 128, 1, 1), (128, 128, 1, 1), (256, 128, 1, 1)),
+    256: ((128, 128, 1, 1),),
 }
 
 
@@ -47,12 +37,13 @@ def kernel(
     bm: int,
     bn: int,
     bk: int,
-    warps: int,
     stages: int,
     parts: int = 1,
     resident: int = 1,
     split: int = 1,
+    share: int = 1,
     early: int = 0,
+    run: int = 0,
     aligned: int = 1,
     x: str = "bf16",
     out: str = "bf16",
@@ -60,34 +51,51 @@ def kernel(
     layout: str = "",
 ) -> Manifest:
     """`early` bytes of each row are asked into L2 before the wait. `aligned` is about x and out."""
+    if bk not in (128, 256) or bm % (8 * share) or stages < 3:
+        raise ValueError("no such tiling")
     operands, planes = Operands(x, out, bias, layout), 2 if x == "fp16" else 1
     needs = [*operands.conditions, *in_words("w"), "w_scale.stride1 == 1", "w_layout != 'shuffled'"]
-    needs.append(f"cdiv(k, {bk}) >= {split * parts}")
+    needs.append(f"cdiv(k, {parts * bk}) >= {split}")
     if aligned:
         needs += [*vectorisable("x", operands.x_element, 2), *vectorisable("out", out, 2), "n % 8 == 0"]
-    tiles = f"cdiv({planes} * m, {bm}) * cdiv(n, {bn})"
-    words = TensorMap("int32", ("n", "k // 8"), ("w.stride0 // 4",), (bn, bk // 8), min(bk // 2, 128))
-    args = [Arg("w_map", "tensormap", "w", tensor_map=words), *word_args("w"), *pointers(w_scale="uint8")]
-    args += [*strides("w_scale", 0), *operands.output_args(), *size_args(), *ints(early_words=early // 4)]
-    before, workspace = [], []
-    if aligned and x == "bf16" and layout == "paired":
-        args.append(tensor_map("x_map", "x", x, (bm, bk), 128))
-    else:
-        rows = TensorMap("bf16", (f"{planes} * m", "k"), ("k",), (bm, bk), 128)
+    tiles = f"cdiv({planes} * m, {bm}) * cdiv(n, {bn * share}) * {share}"
+    args = [_matrix("w_map", "w", "int32", ("n", "k // 8"), "w.stride0 // 4", (bn, bk // 8)), *word_args("w")]
+    args += [*pointers(w_scale="uint8"), *strides("w_scale", 0), *operands.output_args(), *size_args()]
+    before, workspace, source, stride = [], [], "x", "x.stride0"
+    if not (aligned and x == "bf16" and layout == "paired"):
         first, arranged = arranging("x", operands.x_element, reorder=layout != "paired", dependent=True)
-        args.append(Arg("x_map", "tensormap", arranged.name, tensor_map=rows))
-        before, workspace = [first], [arranged]
+        before, workspace, source, stride = [first], [arranged], arranged.name, "k"
+    args.append(_matrix("x_map", source, "bf16", (f"{planes} * m", "k"), stride, (bm // share, 64)))
     if split > 1:
         args += pointers(partials="fp32", counters="int32")
         workspace += counter_workspace(tiles, split, bm * bn)
-    at_launch = min(512 // resident // (parts * warps // 4 + 1), 168) // 8 * 8
-    # The loader keeps its share where there are several teams: ptxas holds them to the loader's number.
-    registers = 32 if parts == 1 else at_launch
-    constants = {"STAGES": stages, "SPLIT": split, "PARTS": parts, "REGISTERS": registers, "PLANES": planes}
+    geometry = dataclasses.astuple(Geometry(bm, bn, bk, stages, parts, split, share, planes, run))
+    warps = parts * bn // 16
     main = launch(
-        hopper_mxfp4, [tiles, split], args, constants, warps=warps, dependent=True, maxnreg=at_launch
+        hopper_mxfp4,
+        [tiles, split],
+        [*args, *ints(early_words=f"{early // 4} | 0")],
+        {"GEOMETRY": " ".join(map(str, geometry))},
+        warps=warps,
+        dependent=True,
+        cluster=[share] if share > 1 else [],
+        shared=stages * parts * (bn * bk // 2 + 16) + 16,
+        maxnreg=min(2048 // (warps * resident), 255),
     )
     return Manifest(requires=tuple(needs), launches=(*before, main), workspace=tuple(workspace))
+
+
+def _matrix(
+    name: str, tensor: str, dtype: str, shape: tuple[str, str], stride: str, box: tuple[int, int]
+) -> Arg:
+    """A tensor map over a batch of one, swizzled over the width of the box."""
+    swizzle = box[1] * DTYPE_BYTES[dtype]
+    return Arg(
+        name,
+        "tensormap",
+        tensor,
+        tensor_map=TensorMap(dtype, ("1", *shape), (stride, stride), (1, *box), swizzle),
+    )
 
 
 def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
@@ -98,39 +106,31 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
     common = {"aligned": int(problem.n % 8 == 0), **operands.parameters}
     tilings = sorted(_tilings(rows, problem, target), key=lambda t: _cost(t, rows, problem, target))
     for rank, tiling in enumerate(tilings[:_RACED]):
-        blocks = min(cdiv(problem.n, tiling["bn"]) * tiling["split"], target.cus * tiling["resident"])
-        for mebibytes in (8, 2) if rank < 4 and rows <= 256 else (8,) if rows <= 256 else (0,):
-            early = min(next_pow2((mebibytes << 20) // (blocks * tiling["bn"])), 4096) if mebibytes else 0
-            yield {**tiling, "early": early, **common}
+        variants = [(512, 0), (0, 0), (2048, 0), (512, 512), (1024, 1024)] if rows <= 64 else [(0, 0)]
+        for early, run in variants[: None if rank < 3 else 1]:
+            yield {**tiling, "early": early, "run": run * (problem.k > 4096), **common}
 
 
 def _tilings(rows: int, problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
     widest = min(max(next_pow2(rows), 8), 256)
     for bm in sorted({widest, widest // 2 if widest > 32 else widest, min(widest, 64)}):
-        for bn, bk, warps, parts, resident in _TEAMS[max(bm, 32)]:
-            room = 226 * 1024 // resident - 1024 - 4 * (parts - 1) * bm * bn
-            stages = min(room // (bk * (2 * bm + bn // 2)), 12) // parts * parts
-            tiles = cdiv(rows, bm) * cdiv(problem.n, bn)
+        for (bn, bk, parts, resident), share in itertools.product(_SHAPES[max(bm, 16)], (1, 2, 4)):
+            stages = min((228 * 1024 // resident - 2048) // (parts * bk * (2 * bm + bn // 2)), 8)
+            tiles = cdiv(rows, bm) * cdiv(problem.n, bn * share) * share
             for split in {1, *(min(max(target.cus * blocks // tiles, 1), 8) for blocks in (1, resident))}:
-                if cdiv(problem.k, bk) >= split * parts and stages >= 2 * parts:
-                    values = bm, bn, bk, warps, stages, parts, resident, split
-                    yield dict(
-                        zip(
-                            ("bm", "bn", "bk", "warps", "stages", "parts", "resident", "split"),
-                            values,
-                            strict=True,
-                        )
-                    )
+                if cdiv(problem.k, bk * parts) >= split and stages >= 3 and bm >= 8 * share:
+                    shape = {"bm": bm, "bn": bn, "bk": bk, "stages": stages, "parts": parts}
+                    yield {**shape, "resident": resident, "split": split, "share": share}
 
 
 def _cost(t: Parameters, rows: int, problem: Mxfp4Gemm, target: Target) -> float:
     """A score for ranking tilings, in roughly an SM's cycles. It is never shown as a time."""
-    blocks = cdiv(rows, t["bm"]) * cdiv(problem.n, t["bn"]) * t["split"]
-    turns = cdiv(blocks, target.cus)
-    busy_warps = t["parts"] * t["warps"] * min(turns, t["resident"])
-    decoding = t["bn"] / 32 * (1 + 2 / busy_warps)
-    multiplying, loading = t["bn"] * t["bm"] / 2048, (2 * min(t["bm"], rows) + t["bn"] / 2) / 48
+    blocks = cdiv(rows, t["bm"]) * cdiv(problem.n, t["bn"] * t["share"]) * t["share"] * t["split"]
+    turns = cdiv(blocks, target.cus if t["share"] < 4 else target.cus - 12)
+    busy_warps = t["parts"] * t["bn"] // 16 * min(turns, t["resident"])
+    decoding, multiplying = t["bn"] / 32 * (1 + 2 / busy_warps), t["bn"] * t["bm"] / 2048
+    loading = (2 * min(t["bm"], rows) / t["share"] + t["bn"] / 2) / 33
     each_k = (decoding**3 + multiplying**3 + loading**3) ** (1 / 3)
-    length = cdiv(cdiv(problem.k, t["bk"]), t["split"]) * t["bk"]
+    length = cdiv(cdiv(problem.k, t["bk"] * t["parts"]), t["split"]) * t["bk"] * t["parts"]
     summing = 0 if t["split"] == 1 else 2500 + t["split"] * t["bm"] * t["bn"] / 12
-    return float(turns * length * each_k + summing + 1000 * cdiv(turns, t["resident"]))
+    return float(turns * length * each_k + summing + 1000 * cdiv(turns, t["resident"]) + 300 * t["share"])

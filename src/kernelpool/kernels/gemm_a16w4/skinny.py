@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from kernelpool.kernels.common import mxfp4_ptx
-from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
+from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.describe import (
     Parameters,
     has_dependent_launch,
@@ -22,7 +22,7 @@ from kernelpool.kernels.common.describe import (
     vectorisable,
 )
 from kernelpool.kernels.common.mxfp4 import split_fp16
-from kernelpool.kernels.gemm_a16w4.early import lines, prefetch_rows
+from kernelpool.kernels.gemm_a16w4.early import prefetch_rows
 from kernelpool.kernels.gemm_a16w4.operands import (
     MXFP4,
     Operands,
@@ -95,7 +95,11 @@ def _load_operand(
 
 @gluon.jit
 def _decode(words: gl.tensor, scales: gl.tensor, PAIRED: gl.constexpr) -> gl.tensor:
-    return mxfp4_ptx.decode(words, mxfp4_ptx.for_each_word(mxfp4_ptx.factors_of(scales), words), PAIRED)
+    twice = gl.join(mxfp4_ptx.factors_of(scales), mxfp4_ptx.factors_of(scales))
+    factors = gl.convert_layout(
+        gl.join(twice, twice).reshape(words.shape), words.type.layout, assert_trivial=True
+    )
+    return mxfp4_ptx.values_of(mxfp4_ptx.scaled_pairs(words, factors), PAIRED)
 
 
 @gluon.jit
@@ -150,9 +154,11 @@ def skinny_mxfp4(
 ) -> None:
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [PARTS, gl.num_warps() // PARTS, 1], [1, 16, 8])
     first_n, first_m = gl.program_id(0) * BN, gl.program_id(1) * BM
-    w_rows = w + first_n * w_stride0
-    prefetch_rows(w_rows, w_stride0, n - first_n, gl.minimum(early_words, 4 * groups), BN)
-    prefetch_rows(w_scale + first_n * w_scale_stride0, w_scale_stride0, n - first_n, groups, BN)
+    if DEPENDENT:
+        prefetch_rows(w_scale + first_n * w_scale_stride0, w_scale_stride0, n - first_n, groups, BN)
+        prefetch_rows(
+            w + first_n * w_stride0, w_stride0, n - first_n, gl.minimum(early_words, 4 * groups), BN
+        )
     w_tiles = (
         _tile(w, w_stride0, first_n, n, _layout(MMA, BN, 4, True)),
         _tile(w_scale, w_scale_stride0, first_n, n, _layout(MMA, BN, 1, True)),
@@ -163,8 +169,6 @@ def skinny_mxfp4(
     if x_scale is not None:
         x_tiles += (_tile(x_scale, x_scale_stride0, first_m, m, _layout(MMA, BM, 1, False)),)
     SPAN: gl.constexpr = PARTS * _STEP
-    line_row, line_word = lines(w, BN, SPAN // 8)
-    coming, line_word = w_rows + gl.minimum(line_row, n - first_n - 1) * w_stride0, line_word + early_words
     wait_for_inputs(DEPENDENT)
 
     total = gl.zeros([PARTS, BN, BM], gl.float32, MMA)
@@ -173,7 +177,6 @@ def skinny_mxfp4(
     for group in range(0, last, SPAN):
         x_step = _load_operand(x_tiles, group, None)
         ahead = _load_operand(w_tiles, group + SPAN, groups, True)
-        prefetch(coming + (line_word + 4 * group), line_word < 4 * (groups - group))
         total = _multiply(x_step, w_step, total, PAIRED)
         w_step = ahead
     total = gl.sum(_multiply(_load_operand(x_tiles, last, groups), w_step, total, PAIRED), 0)
@@ -197,7 +200,7 @@ def kernel(
     bias: int = 0,
     layout: str = "",
 ) -> Manifest:
-    """`early` bytes of each row are asked into L2 before the wait, and ahead of the loads after it."""
+    """`early` bytes of each row are asked into L2 before the wait."""
     operands = Operands(x, out, bias, layout)
     if x == MXFP4:
         x_args = [*word_args("x"), *pointers(x_scale="uint8"), *strides("x_scale", 0)]
@@ -205,7 +208,7 @@ def kernel(
     else:
         x_args, x_needs = [*pointers(x=x), *strides("x", 0)], vectorisable("x", x, 2)
     args = [*x_args, *word_args("w"), *pointers(w_scale="uint8"), *strides("w_scale", 0)]
-    args += [*operands.output_args(), *size_args(), *ints(early_words=early // 4)]
+    args += [*operands.output_args(), *size_args(), *ints(early_words=f"{early // 4} | 0")]
     constants = {"BM": bm, "BN": bn, "PARTS": parts, "PAIRED": layout == "paired"}
     grid = [f"cdiv(n, {bn})", f"cdiv(m, {bm})"]
     return Manifest(
@@ -221,11 +224,10 @@ def kernel(
 
 
 def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
-    if problem.m > (16 if target.arch == "sm_90" else 64) or not problem.is_streamable:
+    if problem.m > (8 if target.arch == "sm_90" else 64) or not problem.is_streamable:
         return
     common = {"dependent": int(has_dependent_launch(target)), **Operands.of(problem).parameters}
     bm = 8 if problem.m <= 8 else 16
-    tilings = [(16, 8, 8), (32, 8, 8), (16, 4, 4), (32, 4, 8), (64, 4, 16), (16, 16, 16)]
-    for bn, parts, warps in tilings:
-        for early in (512, 1024) if warps == 8 else (512,):
+    for bn, parts, warps in ((32, 8, 8), (16, 8, 8), (64, 8, 8), (32, 16, 16)):
+        for early in (0, 1024, 4096) if bn == 32 and warps == 8 else (1024,):
             yield {"bm": bm, "bn": bn, "parts": parts, "warps": warps, "early": early, **common}

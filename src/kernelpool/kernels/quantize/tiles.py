@@ -115,6 +115,7 @@ def space(problem: Quantize, target: Target) -> Iterator[Parameters]:
             threads = min(max(bk // share, 128), 1024)
             tilings.append((max(share * threads // bk, 1), bk, threads // lanes))
     elif problem.scheme in ("1x128", "mxfp4"):
+        shares = (16, 32) if problem.scheme == "1x128" and not is_small else shares
         bk = min((1024, 512, 256, 128), key=lambda width: cdiv(problem.k, width) * (width + 8))
         tilings = [(share * 128 // bk, bk, 128 // lanes) for share in shares]
     for bm, bk, warps in dict.fromkeys(tilings):

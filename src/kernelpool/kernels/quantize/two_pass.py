@@ -111,7 +111,7 @@ def space(problem: Quantize, target: Target) -> Iterator[Parameters]:
     size = 8192 if common["aligned"] else 2048
     if problem.scheme == "tensor":
         bk = min((size, 1024, 128, 16), key=lambda width: cdiv(problem.k, width) * (width + 32))
-        choices = (0, 4) if cdiv(problem.m, size // bk) * cdiv(problem.k, bk) <= 4 else (4, 7, 2)
+        choices = (0, 4) if cdiv(problem.m, size // bk) * cdiv(problem.k, bk) <= 4 else (7, 4)
     elif problem.scheme == "row" and problem.k > LONGEST_ROW // 4:
         bk, choices = size, (0, 4) if problem.m >= target.cus else (4, 0)
     else:
