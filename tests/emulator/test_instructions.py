@@ -163,6 +163,7 @@ def test_float_instruction(body, inputs, expected, denormals):
             np.where(LANES // 2 == 2, 99, np.roll(LANES, 1)),
         ),
         ('ds_swizzle_b32 v1, v5 offset:swizzle(BITMASK_PERM,"01pip")', LANES & 0b100111 ^ 0b01010),
+        ("v_bfrev_b32 v2, 1; ds_read_b32 v1, v2 offset:8", 0 * LANES),
         ("v_mbcnt_lo_u32_b32 v1, -1, 0; v_mbcnt_hi_u32_b32 v1, -1, v1", LANES),
         ("ds_write_b32 v2, v2; v_mov_b32 v3, 1; ds_add_rtn_u32 v1, v2, v3", LANES),
     ],

@@ -1,16 +1,22 @@
 """Planted bugs stop the run, with the address and the instruction."""
 
+import contextlib
 import dataclasses
 import re
 
 import numpy as np
 import pytest
 import torch
-from emulator.assembly import run, run_on_registers
+from emulator.assembly import run, run_on_registers, width_of
 
 import kernelpool as kp
 from kernelpool.build import Built
 from kernelpool.emulator import EmulatorFault, emulated_device
+from kernelpool.emulator.errors import Stop
+from kernelpool.emulator.instructions import compile_instruction
+from kernelpool.emulator.memory import Buffer, Memory
+from kernelpool.emulator.statement import Machine
+from kernelpool.emulator.waves import EXEC, Waves
 from kernelpool.isa import codeobject
 from kernelpool.isa.decode import decode
 from kernelpool.problem import parse_problem
@@ -60,6 +66,7 @@ def tiled_gemm(arch):
             "the arguments, which is read-only",
         ),
         (f"{ADDRESS}; ds_write_b32 v0, v0 offset:4", "ds_write", "LDS offset 256 are outside its 256 bytes"),
+        ("v_mov_b32 v0, -4; ds_read_b32 v1, v0", "ds_read", "outside its 256 bytes"),
         ("scratch_store_dword off, v0, off", "scratch_store", "outside its 0 bytes"),
         ("s_load_dword s4, s[0:1], 0; s_add_u32 s5, s4, 1", "s_add_u32", "s4 is used before"),
         # Scalar loads return in any order.
@@ -179,3 +186,23 @@ def test_public_calls_run_binaries_and_record_no_winner():
 def test_bad_arguments_of_emulate(target, budget, error):
     with pytest.raises(error):
         kp.emulate(target, budget=budget)
+
+
+@pytest.mark.parametrize("arch", AMD_ARCHS)
+def test_any_instruction_either_runs_or_stops_cleanly(arch):
+    rng, width = np.random.default_rng(0), width_of(arch)
+    # Mostly zero bits in the second word, or few of the long encodings would be valid.
+    code = rng.integers(0, 1 << 32, (6000, 4), np.uint32)
+    code[:, 0] |= rng.choice([0, 0xC0000000, 0xD0000000], len(code)).astype(np.uint32)
+    code[:, 1] &= code[:, 2] & code[:, 3]
+    code[:, 2:] = int.from_bytes(NOP, "little")
+    machine = Machine(arch, width, 512, 256 if width == 64 else None, flushes=False, may_saturate=True)
+    data, ran = words(), set()
+    for instruction in decode(code.tobytes(), arch):
+        with contextlib.suppress(Stop), np.errstate(all="ignore"):
+            if step := compile_instruction(instruction, machine).step:
+                w = Waves(1, 2, width, 512, 256, 16, Memory([Buffer.of("data", data)]))
+                w.v[:], w.s[:EXEC] = 0, 0
+                step(w)
+                ran.add(instruction.mnemonic)
+    assert len(ran) > 150

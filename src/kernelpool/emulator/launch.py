@@ -17,6 +17,7 @@ from kernelpool.isa.targets import is_cdna
 from kernelpool.target import shared_limit
 
 _MOST_THREADS = 1024
+_MOST_SCRATCH = 1 << 14
 _WAVES_IN_A_BATCH = 512
 _PRELOAD_HEADER = 256  # code for firmware that cannot preload arguments, which other firmware skips
 _ARGUMENT_ALIGNMENT = 64  # compilers widen their loads of the last arguments
@@ -58,13 +59,16 @@ class Function:
         """At least `resident` blocks run at once, for kernels whose blocks wait for one another."""
         kernel, descriptor = self._kernel, self._kernel.descriptor
         threads, lds = math.prod(geometry.block), descriptor.lds_bytes + geometry.shared
-        most_threads = min(kernel.metadata.get(".max_flat_workgroup_size", _MOST_THREADS), _MOST_THREADS)
+        declared = kernel.metadata.get(".max_flat_workgroup_size")
+        most_threads = min(declared, _MOST_THREADS) if isinstance(declared, int) else _MOST_THREADS
         if not 0 < threads <= most_threads:
             raise EmulatorFault(
                 f"{kernel.name}: a block of {threads} threads, and it takes 1 to {most_threads}"
             )
         if lds > (limit := shared_limit(descriptor.arch)):
             raise EmulatorFault(f"{kernel.name}: {lds} bytes of LDS, and {descriptor.arch} has {limit}")
+        if (scratch := descriptor.scratch_bytes) > _MOST_SCRATCH:
+            raise EmulatorFault(f"{kernel.name}: {scratch} bytes of scratch a lane, of {_MOST_SCRATCH} here")
         kernarg = _argument_segment(kernel, geometry, arguments)
         packet = _dispatch_packet(kernel, geometry, kernarg)
         constants = [
@@ -78,7 +82,7 @@ class Function:
         batch = max(_WAVES_IN_A_BATCH // per_block, resident)
         for first in range(0, blocks, batch):
             ids = np.arange(first, min(first + batch, blocks))
-            w = Waves(len(ids), per_block, width, descriptor.vgprs, lds, descriptor.scratch_bytes, memory)
+            w = Waves(len(ids), per_block, width, descriptor.vgprs, lds, scratch, memory)
             w.image = self._image.ctypes.data
             _start(w, kernel, geometry, ids, user)
             with np.errstate(all="ignore"):

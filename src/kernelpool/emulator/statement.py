@@ -126,6 +126,8 @@ class Statement:
 
 
 def parse(text: str, machine: Machine) -> Statement:
+    if "/*" in text or ";" in text:  # LLVM's remark on an operand
+        raise Stop("an operand is not valid for this instruction")
     name, *tokens = _TOKEN.findall(text)
     for pattern, replacement in _RENAMES:
         name = pattern.sub(replacement, name)  # type: ignore[call-overload]

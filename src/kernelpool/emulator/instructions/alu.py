@@ -146,7 +146,9 @@ def _together(calculations: list[Calculation]) -> Step:
 
 def _calculation(statement: Statement, operation: Operation) -> Calculation:
     results, sources = _typed_operands(statement, operation.signature)
-    function = _with_output_modifiers(statement, operation.function, results[0][1])
+    function = operation.function
+    if len(results) == 1:
+        function = _with_output_modifiers(statement, function, results[0][1])
     dpp = take_dpp(statement)
     readers = []
     for place, (operand, kind) in enumerate(sources):

@@ -17,6 +17,7 @@ from kernelpool.emulator.statement import Operand, Statement
 from kernelpool.emulator.waits import Counter
 from kernelpool.emulator.waves import Waves
 
+_MASKED = 1 << 31
 _ATOMIC_NAMES = {"wrxchg": "swap", "storexchg": "swap", "cmpst": "cmpswap", "cmpstore": "cmpswap"}
 _SWIZZLES: dict[str, Callable[..., np.ndarray]] = {
     "SWAP": lambda lane, size: lane ^ size,
@@ -26,18 +27,20 @@ _SWIZZLES: dict[str, Callable[..., np.ndarray]] = {
 }
 
 
-def in_lds(w: Waves, offsets: np.ndarray, size: int) -> Place:
-    return Place(w.lds, w.lds.locate(w.block, offsets, size, w.lanes), w.lanes)
+def in_lds(w: Waves, offsets: np.ndarray, size: int, may_mask: bool = False) -> Place:
+    """Past the end of LDS a chip reads zeros. Here only the offsets that Tensile masks lanes with do."""
+    lanes = w.lanes & (offsets >> 16 != _MASKED >> 16) if may_mask else w.lanes
+    return Place(w.lds, w.lds.locate(w.block, offsets, size, lanes), lanes)
 
 
 def _locators(
     statement: Statement, address: Operand, pair: str | None = None, size: int = 0
 ) -> list[Locator]:
     """One, or two for the instructions that take two offsets in units of their size."""
-    read = io.raw_reader(statement, address)
+    read, is_read = io.raw_reader(statement, address), statement.name.startswith("ds_read")
 
     def at(offset: int) -> Locator:
-        return lambda w, size: in_lds(w, wide(read(w) + np.uint32(offset)), size)
+        return lambda w, size: in_lds(w, wide(read(w) + np.uint32(offset)), size, is_read)
 
     if not pair:
         return [at(statement.number("offset"))]
