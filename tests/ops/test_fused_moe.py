@@ -52,7 +52,7 @@ def run(request):
             try:
                 return call(moved(given, device)).cpu()
             except ValueError as error:
-                if family in ("few", "hopper") and "is forced" in str(error):
+                if family != "tiled" and "is forced" in str(error):
                     pytest.skip(str(error))
                 raise
 
@@ -99,6 +99,7 @@ def test_schemes(run, scheme):
         "d=64 i=48 top=2 q=int8 sliced=1",
         "d=96 i=160 top=2 q=mxfp4",
         "d=320 i=192 top=9",
+        "d=160 i=96 top=2 q=fp8 scale=block w1_layout=shuffled w2_layout=shuffled",
     ],
 )
 def test_ragged_sizes_and_layouts(run, sizes):

@@ -4,14 +4,14 @@
 |---|---|
 | `few`, `tiled`, `hopper`, `eager` | The families. |
 | `kind`, `stages` | What a binary bakes in, and the launches that the families share. |
-| `routing`, `prepare`, `*_projection`, `epilogue`, `combine` | Device code, in the order that it runs. |
+| `routing`, `prepare`, `*_projection`, `hopper_ring`, `epilogue`, `combine` | Device code. |
 """
 
 from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU, HOPPER
 
 FAMILIES = {"few": ANY_GPU, "hopper": HOPPER, "tiled": ANY_GPU, "eager": CPU}
 DEFAULTS = (
-    ("few", "t == 1 or (t <= 4 and 8 * t * top <= max(e, mask))"),
+    ("few", "t == 1 or (t == 2 and 8 * t * top <= max(e, mask))"),
     ("hopper", ANYWHERE),
     ("tiled", ANYWHERE),
     ("eager", ANYWHERE),

@@ -1,37 +1,101 @@
-"""The weighted sum of each token's experts, in fp32 and in a fixed order."""
+"""The weighted sum of each token's experts, in fp32 and in a fixed order.
+
+Given `bands`, it runs beside the second projection, which then works through the output a band of columns at
+a time. Each band is summed while it is still in L2. `bands.done` counts, for each band, the columns that
+the projection has finished over all its tiles, and a band is `bands.strips` strips of weight rows,
+which is `bands.width` columns.
+
+Waiting cannot deadlock. A dependent launch starts only once every block of the projection is running, and
+those never wait for this kernel.
+"""
 
 import triton
 import triton.language as tl
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.fused_moe.epilogue import load_float
 
 
 @triton.jit
 def combine(
     y: tl.tensor,
-    places: tl.tensor,
-    routing: tl.tuple,
-    out: tl.tensor,
+    tables: tl.tuple,
+    out: tl.tuple,
+    bands: tl.tuple,
+    t: int,
     d: int,
     top: int,
-    out_row: int,
-    out_column: int,
+    TOKENS: tl.constexpr,
     SLOTS: tl.constexpr,
     BD: tl.constexpr,
+    DISCARD: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    wait_for_inputs(DEPENDENT)
-    strips = tl.cdiv(d, BD)
-    token = tl.program_id(0) // strips
-    columns = tl.program_id(0) % strips * BD + tl.arange(0, BD)
-    total = tl.zeros([BD], tl.float32)
+    if bands is None:
+        wait_for_inputs(DEPENDENT)
+        _sum(y, tables, out, tl.program_id(0), tl.program_id(1) * BD, t, d, top, TOKENS, SLOTS, BD, DISCARD)
+    else:
+        listed, groups = tl.load(tables.tiles, volatile=True), tl.cdiv(t, TOKENS)
+        for band in range(tl.cdiv(d, bands.width)):
+            first = band * (bands.width // BD)
+            strips = tl.minimum(bands.width // BD, d // BD - first)
+            _await(bands.done + band, listed * strips * BD)
+            for unit in range(tl.program_id(0), groups * strips, tl.num_programs(0)):
+                column = (first + unit // groups) * BD
+                _sum(y, tables, out, unit % groups, column, t, d, top, TOKENS, SLOTS, BD, DISCARD)
+        wait_for_inputs(DEPENDENT)  # so that this launch cannot end before the projection
+
+
+@triton.jit
+def _sum(
+    y: tl.tensor,
+    tables: tl.tuple,
+    out: tl.tuple,
+    group: tl.tensor,
+    column: tl.tensor,
+    t: tl.tensor,
+    d: tl.tensor,
+    top: tl.tensor,
+    TOKENS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BD: tl.constexpr,
+    DISCARD: tl.constexpr,
+) -> None:
+    """BD columns of a group of TOKENS tokens, with the loads of SLOTS pairs in flight at a time."""
+    tokens, columns = group * TOKENS + tl.arange(0, TOKENS)[:, None], column + tl.arange(0, BD)[None, :]
+    inside, total = (tokens < t) & (columns < d), tl.zeros([TOKENS, BD], tl.float32)
+    is_first = (columns % 64 == 0) & (columns < d) & (y.to(tl.int64) % 128 == 0)
     for start in range(0, top, SLOTS):
-        slots = start + tl.arange(0, SLOTS)[:, None]
-        place = tl.load(places + token * top + slots, slots < top, other=-1)
-        live = (place >= 0) & (columns < d)[None, :]
-        values = tl.load(y + place.to(tl.int64) * d + columns[None, :], live, other=0.0).to(tl.float32)
-        if routing is not None:
-            values *= load_float(routing, token * top + slots, place >= 0)
-        total += tl.sum(values, 0)
-    tl.store(out + token * out_row + columns * out_column, total, columns < d)
+        pairs, places = tokens * top + start, ()
+        for slot in tl.static_range(SLOTS):
+            places += (tl.load(tables.places + pairs + slot, (tokens < t) & (start + slot < top), other=-1),)
+        for slot in tl.static_range(SLOTS):
+            row, live = y + columns + places[slot].to(tl.int64) * d, inside & (places[slot] >= 0)
+            values = tl.load(row, live, other=0.0, eviction_policy="evict_first").to(tl.float32)
+            total += values * tl.load(tables.shares + pairs + slot, places[slot] >= 0, other=0.0)
+        for slot in tl.static_range(SLOTS if DISCARD else 0):
+            starts_line = is_first & (places[slot] >= 0)
+            _discard(y + columns + places[slot].to(tl.int64) * d, starts_line, total)
+    tl.store(out.at + tokens * out.step0 + columns * out.step1, total, inside)
+
+
+@triton.jit
+def _await(counter: tl.tensor, count: tl.tensor) -> None:
+    while tl.load(counter, volatile=True) < count:
+        tl.inline_asm_elementwise("nanosleep.u32 200;", "=r", [], tl.int32, is_pure=False, pack=1)
+    # Only the last read acquires, as that empties the L1 cache that the projection is using too.
+    tl.inline_asm_elementwise(
+        "ld.acquire.gpu.b32 $0, [$1];", "=r,l", [counter], tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def _discard(addresses: tl.tensor, starts_line: tl.tensor, loaded: tl.tensor) -> None:
+    """Spare L2 from writing back 128-byte lines whose only read is over: `loaded` depends on it.
+
+    Rows must be whole lines, so that one instruction of this warp has read all of each.
+    """
+    text: tl.constexpr = """{ .reg .pred p; setp.ne.b32 p, $16, 0; setp.ne.and.b32 p, $24, 1, p;
+        @p discard.global.L2 [$8], 128; }"""
+    constraints: tl.constexpr = "=r," * 8 + "l," * 8 + "r," * 15 + "r"
+    operands = [addresses.to(tl.int64), starts_line.to(tl.int32), loaded.to(tl.int32, bitcast=True)]
+    tl.inline_asm_elementwise(text, constraints, operands, tl.int32, is_pure=False, pack=8)

@@ -18,12 +18,15 @@ SWIGLU_SLOPE = tl.constexpr(1.702)
 @triton.jit
 def load_float(source: tl.tuple, offsets: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The type of these few values is a launch argument, so that it does not multiply the binaries."""
-    if source.kind == 0:
-        values = tl.load(source.at.to(tl.pointer_type(tl.float32)) + offsets, live, other=0.0)
-    elif source.kind == 1:
-        values = tl.load(source.at.to(tl.pointer_type(tl.bfloat16)) + offsets, live, other=0.0).to(tl.float32)
-    else:
-        values = tl.load(source.at.to(tl.pointer_type(tl.float16)) + offsets, live, other=0.0).to(tl.float32)
+    values = tl.load(
+        source.at.to(tl.pointer_type(tl.float32)) + offsets, live & (source.kind == 0), other=0.0
+    )
+    halves = tl.load(
+        source.at.to(tl.pointer_type(tl.bfloat16)) + offsets, live & (source.kind != 0), other=0.0
+    )
+    values += tl.where(
+        source.kind == 1, halves.to(tl.float32), halves.to(tl.float16, bitcast=True).to(tl.float32)
+    )
     return values
 
 

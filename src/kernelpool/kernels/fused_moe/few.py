@@ -12,13 +12,12 @@ from kernelpool.kernels.fused_moe.stages import (
     mask_args,
     pointer,
     routing_args,
-    slots_for,
 )
 from kernelpool.manifest import Manifest, Workspace
 from kernelpool.ops.schemas.fused_moe import Moe
 from kernelpool.target import Target
 
-MOST_TOKENS = 16
+MOST_TOKENS = 8
 
 
 def kernel(
@@ -37,7 +36,7 @@ def kernel(
     first, second = Projection(parsed, is_first=True), Projection(parsed, is_first=False)
 
     experts, summed = pointer("experts", "int32", "experts"), strided("out", parsed.x_dtype, 2)
-    shared = {"Q": parsed.q, "SCALING": parsed.scaling}
+    shared = {**parsed.weight_constants, "SCALING": parsed.scaling}
     up = launch(
         first_projection,
         [first.strips(bn1), PAIRS],
@@ -63,21 +62,20 @@ def kernel(
 
 
 def space(problem: Moe, target: Target) -> Iterator[Parameters]:
-    kind, slots = Kind.of(problem, target), slots_for(problem.top)
-    if problem.t > MOST_TOKENS or problem.pairs > max(2 * problem.active, problem.top):
+    kind, slots = Kind.of(problem, target), min(next_pow2(problem.top), 16)
+    if problem.t > MOST_TOKENS or problem.pairs > max(1.25 * problem.active, problem.top):
         return  # each pair reads its expert, and too many would read the same
     shared = {"kind": str(kind), "slots": slots}
     if kind.layout != "packed":
         yield {**shared, "bn1": 32, "bk1": 128, "bn2": max(32 // slots, 8), "bk2": 128, "warps2": 8}
         return
     ahead = int(kind.dependent and not kind.masked and problem.t == 1)
-    longest = min(int(2048 / kind.w_bytes), 2048)  # one 16-byte load for each thread of four warps
-    bk1, bk2 = (min(max(next_pow2(k), 256), longest) for k in (problem.d, problem.i))
-    fill = longest // bk2
-    # Either a block's warps lie along K, or each has its own rows and walks along K.
-    shapes = [(8, bk1, 16 * fill, bk2, 4), (4, bk1, 8 * fill, bk2, 4), (8, 2 * bk1, 16 * fill, bk2, 8)]
-    shapes += [(32, longest // 2, 64, longest // 4, 8), (16, longest, 32, longest // 4, 8)]
-    for bn1, bk1, rows2, bk2, warps in shapes:
-        tiles = {"bn1": bn1, "bk1": bk1, "bn2": max(rows2 // slots, 1), "bk2": bk2}
-        for early in sorted({ahead, 0}, reverse=True):
-            yield {**shared, **tiles, "warps1": warps, "warps2": warps, "ahead": early}
+    warp = min(int(512 / kind.w_bytes), 512)  # the values in one 16-byte load by each lane of a warp
+    firsts = [(16, 4, 8), (4, 4, 4), (8, 4, 4), (8, 1, 4), (8, 2, 4), (8, 4, 8), (4, 8, 8)]
+    seconds = [(32, 8), (16, 8), (16, 4), (32, 4), (64, 8), (8, 4), (64, 4)]
+    bk2 = min(max(next_pow2(problem.i), 128), warp)
+    for (bn1, along, warps1), (rows2, warps2) in zip(firsts, seconds, strict=True):
+        bk1 = min(max(next_pow2(problem.d), 128), along * warp)
+        tiles = {"bn1": bn1, "bk1": bk1, "bn2": max(rows2 * warp // bk2 // slots, 1), "bk2": bk2}
+        for early in sorted({0, ahead}):
+            yield {**shared, **tiles, "warps1": warps1, "warps2": warps2, "ahead": early}

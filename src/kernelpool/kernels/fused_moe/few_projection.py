@@ -5,6 +5,7 @@ import triton.language as tl
 
 from kernelpool.kernels.common import fp8, mxfp4
 from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
+from kernelpool.kernels.common.matmul.kernel import tile_offsets
 from kernelpool.kernels.fused_moe import epilogue
 from kernelpool.kernels.fused_moe.routing import load_ids, local_expert
 
@@ -26,6 +27,7 @@ def first_projection(
     BN: tl.constexpr,
     BK: tl.constexpr,
     Q: tl.constexpr,
+    SHUFFLE: tl.constexpr,
     SCALING: tl.constexpr,
     GATING: tl.constexpr,
     ACT: tl.constexpr,
@@ -42,7 +44,7 @@ def first_projection(
         w_rows = epilogue.weight_rows(tl.minimum(lanes // HALVES, n - 1), lanes % HALVES, n, GATING)
         factors = epilogue.pair_factors(scales, routing, pair, pair // top, pair >= 0, SCALING)
         terms = epilogue.row_terms(scales, bias, expert, w_rows, SCALING)
-        sums = _sums(a, w, scales, k, one + pair // top, one + expert, w_rows, BK, Q, SCALING)
+        sums = _sums(a, w, scales, k, one + pair // top, one + expert, w_rows, BK, Q, SHUFFLE, SCALING)
         values = epilogue.finish(sums, factors, terms)
         if GATING is None:
             result = epilogue.activate(values.reshape(BN), None, ACT)
@@ -70,10 +72,11 @@ def second_projection(
     BN: tl.constexpr,
     BK: tl.constexpr,
     Q: tl.constexpr,
+    SHUFFLE: tl.constexpr,
     SCALING: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """BN columns of one token's output. Given `ids`, it prefetches while the first projection drains."""
+    """BN columns of one token's output. Given `ids`, it prefetches its first step before it waits."""
     token, columns = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
     w_rows = tl.minimum(columns, n - 1)[None, :]
     if ids is not None:
@@ -82,12 +85,10 @@ def second_projection(
         guess = load_ids(ids, token * top + early, early < top)
         LINE: tl.constexpr = 1024 // w.at.dtype.element_ty.primitive_bitwidth
         stored = k // 2 if SCALING == "mx" else k
-        for start in range(0, stored, BK):
-            lines = start + LINE * tl.arange(0, BK // LINE)[None, None, :]
-            prefetch(
-                w.at + guess * w.expert + w_rows[:, :, None] * w.row + lines,
-                (guess < ids.e) & (lines < stored),
-            )
+        lines = LINE * tl.arange(0, BK // LINE)[None, None, :]
+        prefetch(
+            w.at + guess * w.expert + w_rows[:, :, None] * w.row + lines, (guess < ids.e) & (lines < stored)
+        )
     wait_for_inputs(DEPENDENT)
     total = tl.zeros([BN], tl.float32)
     for start in range(0, top, SLOTS):
@@ -98,7 +99,7 @@ def second_projection(
         factors = epilogue.pair_factors(scales, None, pairs, pairs, expert >= 0, SCALING)
         terms = epilogue.row_terms(scales, bias, tl.maximum(expert, 0), w_rows, SCALING)
         values = epilogue.finish(
-            _sums(a, w, scales, k, pairs, expert, w_rows, BK, Q, SCALING), factors, terms
+            _sums(a, w, scales, k, pairs, expert, w_rows, BK, Q, SHUFFLE, SCALING), factors, terms
         )
         total += tl.sum(tl.where(expert >= 0, values * weights, 0.0), 0)
     tl.store(out.at + token * out.step0 + columns * out.step1, total, columns < n)
@@ -115,6 +116,7 @@ def _sums(
     w_rows: tl.tensor,
     BK: tl.constexpr,
     Q: tl.constexpr,
+    SHUFFLE: tl.constexpr,
     SCALING: tl.constexpr,
 ) -> tl.tensor:
     """[P, R] for the activations' rows and expert [P, 1] and w_rows [1, R]. An expert of -1 reads nothing."""
@@ -122,7 +124,7 @@ def _sums(
     R: tl.constexpr = w_rows.shape[1]
     GROUP: tl.constexpr = 32 if SCALING == "mx" else 128
     rows, expert, w_rows = rows[:, :, None], expert[:, :, None], w_rows[:, :, None]
-    left, right = a.at + rows * a.row, w.at + expert * w.expert + w_rows * w.row
+    left, right = a.at + rows * a.row, w.at + expert * w.expert
     sums = tl.zeros([P, R], tl.int32 if Q == "int8" else tl.float32)
     for start in range(0, k, BK):
         depth = start + tl.arange(0, BK)[None, None, :]
@@ -133,12 +135,20 @@ def _sums(
             factors = tl.load(epilogue.group_scales(scales, expert, w_rows, groups, SCALING), live, other=0)
         if SCALING == "mx":
             stored = start // 2 + tl.arange(0, BK // 2)[None, None, :]
-            data = tl.load(right + stored * w.column, (expert >= 0) & (stored < k // 32 * 16), other=0)
+            data = tl.load(
+                right + tile_offsets(w_rows, stored, w.row, w.column, SHUFFLE),
+                (expert >= 0) & (stored < k // 32 * 16),
+                other=0,
+            )
             weights = mxfp4.decode(data.reshape(P * R, BK // 2), factors.reshape(P * R, BK // 32)).reshape(
                 P, R, BK
             )
         else:
-            weights = tl.load(right + depth * w.column, (expert >= 0) & (depth < k), other=0.0)
+            weights = tl.load(
+                right + tile_offsets(w_rows, depth, w.row, w.column, SHUFFLE),
+                (expert >= 0) & (depth < k),
+                other=0.0,
+            )
         products = fp8.operand(x, Q).to(sums.dtype) * fp8.operand(weights, Q).to(sums.dtype)
         if SCALING == "block":
             factors *= tl.load(scales.a + rows * tl.cdiv(k, GROUP) + groups, live, other=0)

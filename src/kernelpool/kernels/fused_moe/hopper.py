@@ -2,70 +2,130 @@
 
 from collections.abc import Iterator
 
-from kernelpool.kernels.common.describe import Parameters, ints, launch, next_pow2
-from kernelpool.kernels.fused_moe.hopper_projection import CONSUMERS, SLAB, hopper_projection
+from kernelpool.kernels.common.describe import Parameters, ints, launch, members, next_pow2
+from kernelpool.kernels.fused_moe.hopper_projection import hopper_projection
+from kernelpool.kernels.fused_moe.hopper_ring import CONSUMERS, SLAB
 from kernelpool.kernels.fused_moe.kind import Kind
-from kernelpool.kernels.fused_moe.stages import PAIRS, Projection, slots_for, sorted_manifest
+from kernelpool.kernels.fused_moe.routing import MOST_BANDS
+from kernelpool.kernels.fused_moe.stages import (
+    BESIDE_REGISTERS,
+    PAIRS,
+    Projection,
+    slots_for,
+    sorted_manifest,
+    summing,
+)
 from kernelpool.manifest import Arg, Launch, Manifest, TensorMap
 from kernelpool.ops.schemas.fused_moe import Moe
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target, shared_limit
 
-_ROW_BYTES = 128
-_SLAB, _CONSUMERS = SLAB.value, CONSUMERS.value
+_ROW_BYTES = 128  # of K in each step
+_SLAB_ROWS = CONSUMERS.value * SLAB.value  # when each consumer has one slab
+_SPARE_BYTES = 10 << 10  # of shared memory: the barriers, and Triton's for transposing
 
 
 def kernel(
-    kind: str, slots: int, head: int, tail: int = 0, slabs2: int = 2, wide1: int = 1, wide2: int = 1
+    kind: str,
+    slots: int,
+    head: int,
+    tail: int = 0,
+    slabs2: int = 1,
+    ahead1: int = 128,
+    ahead2: int = 128,
+    once: int = 1,
+    band: int = 0,
+    discard: int = 1,
 ) -> Manifest:
-    """Tiles of `head` + `tail` pairs. A step takes `wide` times 128 bytes of each row."""
+    """Tiles of `head` + `tail` pairs. Each block prefetches `ahead` KiB of weights before it waits.
+
+    With `band`, the sum follows the second projection at a distance of about that many MiB of its output.
+    """
     parsed = Kind.parse(kind)
-    width = DTYPE_BYTES[parsed.q]
-    bk1, bk2 = (wide * _ROW_BYTES // width for wide in (wide1, wide2))
+    bk = _ROW_BYTES // DTYPE_BYTES[parsed.q]
+    bn2 = slabs2 * _SLAB_ROWS
+    strips = f"max({band << 20} // ({2 * bn2} * {PAIRS}), cdiv(d, {bn2 * MOST_BANDS.value}), 1)"
+    bands = (
+        members("bands", [Arg("done", "*int32", "done"), *ints(strips=strips, width=f"{bn2} * {strips}")])
+        if band
+        else []
+    )
 
     def project(projection: Projection, args: list[Arg]) -> Launch:
-        w, (slabs, bk) = projection.w, (2, bk1) if projection.is_first else (slabs2, bk2)
-        bn = _CONSUMERS * slabs * _SLAB
-        shape, stride = (f"e * {w}.size1", projection.k), f"{w}.stride1"
-        if projection.is_first and parsed.interleaved:
-            shape, stride = ("e * i", "w1.stride1 + d"), "2 * w1.stride1"
-        weights = Arg(
-            "w", "tensormap", w, tensor_map=TensorMap(parsed.q, shape, (stride,), (_SLAB, bk), _ROW_BYTES)
+        w, is_first = projection.w, projection.is_first
+        slabs, ahead, beside = (2, ahead1, []) if is_first else (slabs2, ahead2, bands)
+        bn = slabs * _SLAB_ROWS
+        shape, stride = ("e", f"{w}.size1", projection.k), f"{w}.stride1"
+        if is_first and parsed.interleaved:
+            shape, stride = ("e", "i", "w1.stride1 + d"), "2 * w1.stride1"
+        boxes = TensorMap(parsed.q, shape, (f"{w}.stride0", stride), (1, bn // 4, bk), _ROW_BYTES)
+        steps = (ahead << 10) // (bn * _ROW_BYTES)
+        loads = ints(
+            w_row=f"{w}.stride1",
+            experts="e",
+            once=f"{once} if {PAIRS} <= {head + tail} * max(e, mask) else 0",
+            ahead=f"{steps} if {PAIRS} >= {2 * is_first} * max(e, mask) else 0",
         )
-        transposing = _CONSUMERS * _SLAB * min(head, 64) * 2
-        stages = (shared_limit("sm_90") - transposing - 1024) // ((bn + head + tail) * bk * width)
-        tiles = {"HEAD": head, "TAIL": tail, "SLABS": slabs, "STAGES": min(stages, 8)}
+        room = shared_limit("sm_90") - _SPARE_BYTES
+        stages = min(room // ((bn + head + tail) * _ROW_BYTES), 8)
+        registers = _consumer_registers(parsed, slabs, head + tail)
+        tiles = {"HEAD": head, "TAIL": tail, "SLABS": slabs, "STAGES": stages, "REGISTERS": registers}
         return launch(
             hopper_projection,
             [f"min(cus, {PAIRS} * {projection.strips(bn)})"],
-            [weights, *args, *ints(w_row=f"{w}.stride1")],
-            {**projection.constants, **tiles, "REGISTERS": 232 if parsed.q == "fp8" else 216},
+            [Arg("w", "tensormap", w, tensor_map=boxes), *args, *members("loads", loads), *beside],
+            {**projection.constants, **tiles},
             dependent=True,
-            maxnreg=168,
+            maxnreg=_block_registers(registers),
         )
 
-    requires = [
-        f"d % {bk1} == 0",
-        f"i % {bk2} == 0",
-        "x.span < 1 << 31",
-        f"max(t * d, {PAIRS} * i) < 1 << 31",
-    ]
-    requires += [f"{w}.stride0 == {w}.size1 * {w}.stride1 and {w}.stride1 >= {w}.size2" for w in ("w1", "w2")]
-    requires += ["e * max(d, 2 * i) < 1 << 30"]
-    requires += [f"{bk1} == {bk2} == 128 and not interleaved"] * parsed.block
-    return sorted_manifest(parsed, head + tail, slots, project, requires)
+    requires = [f"d % {bk} == 0", f"i % {bk} == 0", "x.span < 1 << 31", f"max(t * d, {PAIRS} * i) < 1 << 31"]
+    requires += [f"{w}.stride0 >= {w}.size1 * {w}.stride1 and {w}.stride1 >= {w}.size2" for w in ("w1", "w2")]
+    requires += ["not interleaved"] * parsed.block
+    requires += [f"d % {bn2} == 0"] * bool(band)
+    free = 512 - 3 * _block_registers(_consumer_registers(parsed, slabs2, head + tail))
+    total = summing(
+        parsed, slots, bands, blocks=min(max(free // BESIDE_REGISTERS, 1), 2), discard=bool(discard)
+    )
+    return sorted_manifest(parsed, head + tail, project, total, requires)
+
+
+def _consumer_registers(kind: Kind, slabs: int, pairs: int) -> int:
+    """No more than it needs, so that the next launch can start beside this one."""
+    vectors = slabs + (kind.q == "fp8") + kind.block  # the sums, a step's product, and its scales
+    return min(max(-(-(vectors * pairs // 2 + 40) // 8) * 8, 96), 232)
+
+
+def _block_registers(consumer: int) -> int:
+    """The mean over the three warpgroups. The loader has what the consumers leave."""
+    return min(-(-(2 * consumer + 56) // 24) * 8, 168)
 
 
 def space(problem: Moe, target: Target) -> Iterator[Parameters]:
     kind = Kind.of(problem, target)
-    if kind.layout != "packed" or kind.decode or kind.scaling == "mx" or (kind.block and kind.interleaved):
+    if kind.layout != "packed" or kind.decode or kind.scaling == "mx":
         return
-    shared = {"kind": str(kind), "slots": slots_for(problem.top)}
     head = min(max(next_pow2(problem.crowd), 16), 64 if kind.block else 128)
     tail = 0 if problem.crowd <= head else 16 if kind.q == "fp8" and not kind.block else 32
-    for slabs2 in (2, 1):
-        yield {**shared, "head": head, "tail": tail, "slabs2": slabs2}
-        if head <= 32 and not kind.block:
-            yield {**shared, "head": head, "slabs2": slabs2, "wide1": 2, "wide2": 2}
-    if tail == 32:
-        yield {**shared, "head": head, "tail": 16}
+    usual = {"kind": str(kind), "slots": slots_for(problem.top), "head": head, "tail": tail}
+    for changes in (
+        {},
+        {"slabs2": 2},
+        {"discard": 0},
+        {"once": 0},
+        {"ahead1": 0},
+        {"ahead2": 0},
+        {"ahead1": 192, "ahead2": 192},
+    ):
+        yield usual | changes
+    activations, outputs = problem.pairs * problem.i * kind.w_bytes, 2 * problem.pairs * problem.d
+    if activations < 13 << 20 and outputs > 8 << 20:
+        for changes in (
+            {"band": 4},
+            {"band": 16},
+            {"band": 8},
+            {"band": 2},
+            {"band": 4, "discard": 0},
+            {"band": 4, "once": 0},
+        ):
+            yield usual | changes

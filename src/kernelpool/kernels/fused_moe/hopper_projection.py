@@ -4,14 +4,14 @@ The weights are the left operand, in slabs of 64 rows, so the pairs lie along th
 tile has a head and a short tail of pairs: an expert a little over the head's size still takes one pass.
 """
 
-from typing import Any, NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
+from triton.language import debug_barrier
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
+from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.common.hopper.consumers import settled
 from kernelpool.kernels.common.hopper.epilogue import piece_layout
 from kernelpool.kernels.fused_moe.epilogue import (
     activate,
@@ -21,98 +21,21 @@ from kernelpool.kernels.fused_moe.epilogue import (
     row_terms,
     weight_rows,
 )
+from kernelpool.kernels.fused_moe.hopper_ring import (
+    CONSUMERS,
+    SLAB,
+    Job,
+    Ring,
+    advance,
+    empty,
+    first_column,
+    full,
+    load,
+    new_ring,
+    pairs_axis,
+    prefetch_weights,
+)
 from kernelpool.kernels.fused_moe.routing import locate, rows_at
-
-SLAB = gl.constexpr(64)
-CONSUMERS = gl.constexpr(2)
-_WARPGROUP = gl.constexpr(128)
-
-
-class _Ring(NamedTuple):
-    weights: Any  # [stage * consumer * slab, SLAB, BK]
-    parts: Any  # the head and, if there is one, the tail: each [stage, pairs, BK]
-    full: Any
-    empty: Any
-
-
-class _Job(NamedTuple):
-    tiles: Any
-    order: Any  # None where the activations are already in sorted order
-    top: Any
-    n: Any
-    k: Any
-    strips: Any
-    out: Any
-    scales: Any
-    bias: Any
-    routing: Any
-
-
-@gluon.jit
-def _first_column(
-    strip: gl.tensor, consumer: int, slab: int, SLABS: gl.constexpr, GATING: gl.constexpr
-) -> gl.tensor:
-    """A gated consumer's two slabs are the gate and up rows of the same output columns."""
-    index = strip * CONSUMERS + consumer
-    return (index if GATING is not None else index * SLABS + slab) * SLAB
-
-
-@gluon.jit
-def _advance(ring: _Ring, stage: gl.tensor, phase: gl.tensor) -> tuple:
-    wraps = stage + 1 == ring.full.shape[0]
-    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def _load(
-    ring: _Ring,
-    job: _Job,
-    a: gl.tuple,
-    w: tma.tensor_descriptor,
-    w_row: gl.tensor,
-    SLABS: gl.constexpr,
-    GATING: gl.constexpr,
-) -> None:
-    """Weights come by TMA. It cannot gather, so the activations come by cp.async."""
-    BK: gl.constexpr = w.block_type.shape[1]
-    LANES: gl.constexpr = 128 // w.dtype.primitive_bitwidth
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, LANES], [4, 8], [4, 1], [1, 0])
-    depth = gl.arange(0, BK, gl.SliceLayout(0, LAYOUT))[None, :]
-    total = gl.load(job.tiles)
-    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
-    for work in range(gl.program_id(0), total * job.strips, gl.num_programs(0)):
-        expert, first, count, strip = locate(work, job.tiles, total, job.strips)
-        starts = ()
-        for part in gl.static_range(len(ring.parts)):
-            index = part * ring.parts[0].shape[1] + gl.arange(
-                0, ring.parts[part].shape[1], gl.SliceLayout(1, LAYOUT)
-            )
-            rows = rows_at(job.order, job.top, first + index, index < count)[1]
-            starts += (gl.where(index < count, rows, -1)[:, None] * a.row.to(gl.int32),)
-        for at in range(0, job.k, BK):
-            mbarrier.wait(ring.empty.index(stage), phase)
-            full = ring.full.index(stage)
-            mbarrier.expect(full, CONSUMERS * SLABS * w.block_type.nbytes)
-            for box in gl.static_range(CONSUMERS * SLABS):
-                row = _first_column(strip, box // SLABS, box % SLABS, SLABS, GATING)
-                if GATING == "halves":
-                    corner = [(2 * expert + box % SLABS) * job.n + row, at]
-                elif GATING == "interleaved":  # the map's rows are a gate row and an up row, side by side
-                    corner = [expert * job.n + row, box % SLABS * w_row + at]
-                else:
-                    corner = [expert * job.n + row, at]
-                tma.async_copy_global_to_shared(
-                    w, corner, full, ring.weights.index(stage * CONSUMERS * SLABS + box)
-                )
-            for part in gl.static_range(len(ring.parts)):
-                target = ring.parts[part].index(stage)
-                async_copy.async_copy_global_to_shared(
-                    target, a.at + at + depth + starts[part], starts[part] >= 0
-                )
-            async_copy.mbarrier_arrive(full, increment_count=False)
-            stage, phase = _advance(ring, stage, phase)
-    async_copy.commit_group()
-    async_copy.wait_group(0)
 
 
 @gluon.jit
@@ -123,39 +46,26 @@ def _zeros(part: gl.shared_memory_descriptor) -> gl.tensor:
 
 
 @gluon.jit
-def _pairs_axis(ring: _Ring, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """The index within the tile of each pair of a part."""
-    SIZE: gl.constexpr = ring.parts[PART].shape[1]
-    return PART * ring.parts[0].shape[1] + gl.arange(0, SIZE, LAYOUT)
-
-
-@gluon.jit
-def _settled(pending: gl.tuple) -> tuple:
-    done = warpgroup_mma_wait(0, deps=pending)
-    return (done,) if len(pending) == 1 else done
-
-
-@gluon.jit
 def _sum(
-    ring: _Ring,
-    job: _Job,
+    ring: Ring,
+    job: Job,
     tile: gl.tuple,
     sums: gl.tuple,
     block_rows: gl.tuple,
     cursor: gl.tuple,
     CONSUMER: gl.constexpr,
+    SLABS: gl.constexpr,
 ) -> tuple:
     """Add a tile's products to `sums`, which go by slab and then part. `block_rows` is for block scales."""
     expert, first, count, _ = tile
     stage, phase = cursor
     BK: gl.constexpr = ring.weights.shape[2]
-    SLABS: gl.constexpr = ring.weights.shape[0] // ring.full.shape[0] // CONSUMERS
     PARTS: gl.constexpr = len(sums) // SLABS
     # fp8 instructions keep about 14 bits of a sum, so each stage starts afresh and is added in fp32.
     PROMOTED: gl.constexpr = ring.weights.dtype.is_fp8()
     scale_rows = ()
     for part in gl.static_range(PARTS if len(block_rows) else 0):
-        index = gl.minimum(_pairs_axis(ring, part, gl.SliceLayout(0, sums[part].type.layout)), count - 1)
+        index = gl.minimum(pairs_axis(ring, part, gl.SliceLayout(0, sums[part].type.layout)), count - 1)
         scale_rows += (rows_at(job.order, job.top, first + index, index >= 0)[1][None, :] * (job.k // BK),)
     for step in range(job.k // BK):
         of_a, of_w, updated = (), (), ()
@@ -163,37 +73,37 @@ def _sum(
             of_a += (gl.load(job.scales.a + step + scale_rows[part]),)
         for slab in gl.static_range(len(block_rows)):
             of_w += (gl.load(group_scales(job.scales, expert, block_rows[slab], step, "block")),)
-        mbarrier.wait(ring.full.index(stage), phase)
+        ptx.wait(full(ring, stage), phase)
         for slab in gl.static_range(SLABS):
-            weights, pending = ring.weights.index((stage * CONSUMERS + CONSUMER) * SLABS + slab), ()
+            weights, pending = ring.weights.index((stage * SLABS + slab) * CONSUMERS + CONSUMER), ()
             for part in gl.static_range(PARTS):
-                right = ring.parts[part].index(stage).permute((1, 0))
+                right = ring.parts[part].index(ring.firsts[part] + stage).permute((1, 0))
                 start = _zeros(ring.parts[part]) if PROMOTED else sums[slab * PARTS + part]
                 pending += (warpgroup_mma(weights, right, start, use_acc=not PROMOTED, is_async=True),)
             if PROMOTED:
-                pending = _settled(pending)
+                pending = settled(pending, 0)
                 if slab == SLABS - 1:
-                    mbarrier.arrive(ring.empty.index(stage))
+                    ptx.arrive_as_warp(empty(ring, stage), stage, 1)
                 for part in gl.static_range(PARTS):
                     product = pending[part] * (of_a[part] * of_w[slab]) if len(of_w) else pending[part]
                     updated += (sums[slab * PARTS + part] + product,)
             else:
                 updated += pending
         if not PROMOTED:
-            updated = _settled(updated)
-            mbarrier.arrive(ring.empty.index(stage))
+            updated = settled(updated, 0)
+            ptx.arrive_as_warp(empty(ring, stage), stage, 1)
         sums = updated
-        stage, phase = _advance(ring, stage, phase)
+        stage, phase = advance(ring, stage, phase)
     return sums, (stage, phase)
 
 
 @gluon.jit
 def _store(
-    ring: _Ring, job: _Job, tile: gl.tuple, values: gl.tensor, column: gl.tensor, PART: gl.constexpr
+    ring: Ring, job: Job, tile: gl.tuple, values: gl.tensor, column: gl.tensor, PART: gl.constexpr
 ) -> None:
     LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
     values = gl.convert_layout(values.to(job.out.dtype.element_ty), LAYOUT)
-    index = _pairs_axis(ring, PART, gl.SliceLayout(0, LAYOUT))[None, :]
+    index = pairs_axis(ring, PART, gl.SliceLayout(0, LAYOUT))[None, :]
     columns = column + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
     start = job.out + tile[1].to(gl.int64) * job.n
     gl.store(start + (index * job.n + columns), values, (index < tile[2]) & (columns < job.n))
@@ -201,8 +111,8 @@ def _store(
 
 @gluon.jit
 def _tile(
-    ring: _Ring,
-    job: _Job,
+    ring: Ring,
+    job: Job,
     tile: gl.tuple,
     cursor: gl.tuple,
     CONSUMER: gl.constexpr,
@@ -215,7 +125,7 @@ def _tile(
     expert, first, count, strip = tile
     sums, columns, block_rows, terms, factors = (), (), (), (), ()
     for slab in gl.static_range(SLABS):
-        columns += (_first_column(strip, CONSUMER, slab, SLABS, GATING),)
+        columns += (first_column(strip, CONSUMER, slab, SLABS, GATING),)
         for part in gl.static_range(PARTS):
             sums += (_zeros(ring.parts[part]),)
         if SCALING == "block":  # a slab lies within one block
@@ -229,11 +139,11 @@ def _tile(
             ),
         )
     for part in gl.static_range(PARTS):  # one register each, until the sums are done
-        index = _pairs_axis(ring, part, gl.BlockedLayout([1], [32], [4], [0]))
+        index = pairs_axis(ring, part, gl.BlockedLayout([1], [32], [4], [0]))
         pairs, rows = rows_at(job.order, job.top, first + index, index < count)
         factors += (pair_factors(job.scales, job.routing, pairs, rows, index < count, SCALING),)
 
-    sums, cursor = _sum(ring, job, tile, sums, block_rows, cursor, CONSUMER)
+    sums, cursor = _sum(ring, job, tile, sums, block_rows, cursor, CONSUMER, SLABS)
 
     for part in gl.static_range(PARTS):
         spread, finished = (
@@ -269,9 +179,21 @@ def _laid_out(terms: gl.tuple, like: gl.tensor) -> tuple:
 
 
 @gluon.jit
+def _report(job: Job, work: gl.tensor, total: gl.tensor, COLUMNS: gl.constexpr) -> None:
+    """After a consumer's last work of a band, count all its columns there as done."""
+    in_band = total * (job.bands.strips)
+    band = work // in_band
+    if work + gl.num_programs(0) >= gl.minimum((band + 1) * in_band, total * job.strips):
+        debug_barrier()
+        gl.atomic_add(
+            job.bands.done + band, (work % in_band // gl.num_programs(0) + 1) * COLUMNS, sem="release"
+        )
+
+
+@gluon.jit
 def _multiply(
-    ring: _Ring,
-    job: _Job,
+    ring: Ring,
+    job: Job,
     CONSUMER: gl.constexpr,
     SLABS: gl.constexpr,
     GATING: gl.constexpr,
@@ -280,11 +202,13 @@ def _multiply(
 ) -> None:
     total, cursor = gl.load(job.tiles), (gl.to_tensor(0), gl.to_tensor(0))
     for work in range(gl.program_id(0), total * job.strips, gl.num_programs(0)):
-        tile = locate(work, job.tiles, total, job.strips)
+        tile = locate(work, job.tiles, total, job.strips, job.bands)
         if len(ring.parts) == 2 and tile[2] > ring.parts[0].shape[1]:
             cursor = _tile(ring, job, tile, cursor, CONSUMER, 2, SLABS, GATING, ACT, SCALING)
         else:
             cursor = _tile(ring, job, tile, cursor, CONSUMER, 1, SLABS, GATING, ACT, SCALING)
+        if job.bands is not None:
+            _report(job, work, total, SLABS * SLAB)
 
 
 @gluon.jit
@@ -300,7 +224,8 @@ def hopper_projection(
     n: int,
     k: int,
     top: int,
-    w_row: int,
+    loads: gl.tuple,
+    bands: gl.tuple,
     HEAD: gl.constexpr,
     TAIL: gl.constexpr,
     SLABS: gl.constexpr,
@@ -311,28 +236,18 @@ def hopper_projection(
     REGISTERS: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
-    BK: gl.constexpr = w.block_type.shape[1]
-    parts = (gl.allocate_shared_memory(w.dtype, [STAGES, HEAD, BK], w.layout),)
-    if TAIL:
-        parts += (gl.allocate_shared_memory(w.dtype, [STAGES, TAIL, BK], w.layout),)
-    ring = _Ring(
-        gl.allocate_shared_memory(w.dtype, [STAGES * CONSUMERS * SLABS, SLAB, BK], w.layout),
-        parts,
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-    )
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(ring.full.index(stage), 1 + _WARPGROUP)  # the TMA, and each thread's copies
-        mbarrier.init(ring.empty.index(stage), CONSUMERS)
+    """`hopper_ring` finds the tensor map by this function's name and as its first parameter."""
+    ring = new_ring(w.dtype, STAGES, SLABS, HEAD, TAIL)
     strips = gl.cdiv(n, CONSUMERS * SLAB * (1 if GATING is not None else SLABS))
-    job = _Job(tiles, order, top, n, k, strips, out, scales, bias, routing)
+    job = Job(tiles, order, top, n, k, strips, out, scales, bias, routing, bands)
+    prefetch_weights(job, loads, w.block_type.shape[2], SLABS, GATING)
     wait_for_inputs(DEPENDENT)
     gl.warp_specialize(
         [
+            (load, (ring, job, a, loads, SLABS, GATING, SCALING)),
             (_multiply, (ring, job, 0, SLABS, GATING, ACT, SCALING)),
             (_multiply, (ring, job, 1, SLABS, GATING, ACT, SCALING)),
-            (_load, (ring, job, a, w, w_row, SLABS, GATING)),
         ],
         [4, 4],
-        [REGISTERS, 504 - 2 * REGISTERS],
+        [REGISTERS, REGISTERS],
     )

@@ -7,6 +7,7 @@ from typing import Any, Self
 from kernelpool.kernels.common import fp8
 from kernelpool.kernels.common.describe import has_dependent_launch, next_pow2, vectorisable
 from kernelpool.kernels.common.quantizing import converts_natively
+from kernelpool.manifest.model import Constant
 from kernelpool.ops.schemas.fused_moe import EIGHT_BITS, HALVES, Moe
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
@@ -27,7 +28,7 @@ class Kind:
     static: bool = False
     block: bool = False
     masked: bool = False
-    layout: str = "packed"  # or "transposed", or "any"
+    layout: str = "packed"  # or "transposed", "shuffled" or "any"
     x_span: int = 0  # the columns of x, and of the first projection's result, that are quantised at a time
     h_span: int = 0
     decode: bool = False  # the chip's matrix unit lacks this fp8
@@ -46,7 +47,7 @@ class Kind:
         )
         is_ragged = problem.sliced or problem.d % kind.lanes or problem.i % kind.lanes
         x_span, h_span = (min(max(next_pow2(k), 256), 8192) * kind.quantises for k in (problem.d, problem.i))
-        layout = "any" if is_ragged else "transposed" if problem.transposed else "packed"
+        layout = "any" if is_ragged else "transposed" if problem.transposed else problem.w1_layout or "packed"
         return dataclasses.replace(kind, layout=layout, x_span=x_span, h_span=h_span)
 
     def __str__(self) -> str:
@@ -91,6 +92,10 @@ class Kind:
         return 16 // DTYPE_BYTES[self.w_dtype]
 
     @property
+    def weight_constants(self) -> dict[str, Constant]:
+        return {"Q": self.q, "SHUFFLE": self.lanes if self.layout == "shuffled" else 0}
+
+    @property
     def quantises(self) -> bool:
         return self.q in EIGHT_BITS or bool(self.a)
 
@@ -106,12 +111,13 @@ class Kind:
     def conditions(self) -> list[str]:
         found = [f"{name} == {getattr(self, name)!r}" for name in _AS_IN_THE_PROBLEM]
         found += [f"(scale == 'block') == {self.block}", f"(mask > 0) == {self.masked}"]
+        found += ["w1_layout == w2_layout == 'shuffled'"] * (self.layout == "shuffled")
         found += fp8.conditions(self.q, self.decode)
         if self.layout == "any":
             return found
         found += [f"d % {self.lanes} == 0", f"i % {self.lanes} == 0"]
         found += [*vectorisable("x", self.x_dtype, 2), *vectorisable("out", self.x_dtype, 2)]
-        packed, rows = (2, 1) if self.layout == "packed" else (1, 2)
+        packed, rows = (1, 2) if self.layout == "transposed" else (2, 1)
         for w in ("w1", "w2"):
             found += [f"{w}.align % 16 == 0", f"{w}.stride{packed} == 1"]
             found += [f"{w}.stride{axis} % {self.lanes} == 0" for axis in (0, rows)]

@@ -13,6 +13,7 @@ from kernelpool.kernels.fused_moe.routing import sort_expert
 def prepare(
     ids: tl.tuple,
     mask: tl.tuple,
+    routing: tl.tuple,
     tables: tl.tuple,
     source: tl.tensor,
     given_scale: tl.tensor,
@@ -36,7 +37,7 @@ def prepare(
     block = tl.program_id(0)
     if ids is not None:
         if block <= ids.listed:
-            sort_expert(block, ids, mask, tables, BM, LANES)
+            sort_expert(block, ids, mask, routing, tables, BM, LANES)
             return
         block -= ids.listed + 1
     if source is not None:

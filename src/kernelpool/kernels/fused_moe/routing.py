@@ -1,10 +1,11 @@
 """From `topk_ids` to tiles of rows that share an expert.
 
 A *pair* is one entry of `topk_ids`, numbered token * top + slot. The sort gives each pair that has an expert
-here a *place*; an expert's places are consecutive. It writes three tables:
+here a *place*; an expert's places are consecutive. It writes these tables:
 
 - `order[place]` is the pair;
 - `places[pair]` is the place, or -1;
+- `shares[pair]` is what the sum multiplies it by: its routing weight in fp32, or 1 if that came first;
 - `tiles` holds the number of tiles, and then each tile's expert, first place and number of places.
 
 The named tuple `ids` has the pointer `at`, whether it is `wide` (int64), the number of `pairs`, and how many
@@ -15,8 +16,10 @@ import triton
 import triton.language as tl
 
 from kernelpool.kernels.common.matmul.kernel import banded
+from kernelpool.kernels.fused_moe.epilogue import load_float
 
 TILE_WORDS = tl.constexpr(3)
+MOST_BANDS = tl.constexpr(128)  # see `combine`; the sort clears their counters
 _CHUNK = tl.constexpr(512)  # experts looked at together
 
 
@@ -49,13 +52,19 @@ def local_expert(id: tl.tensor, ids: tl.tuple, mask: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def sort_expert(
-    id: tl.tensor, ids: tl.tuple, mask: tl.tuple, tables: tl.tuple, BM: tl.constexpr, LANES: tl.constexpr
+    id: tl.tensor,
+    ids: tl.tuple,
+    mask: tl.tuple,
+    routing: tl.tuple,
+    tables: tl.tuple,
+    BM: tl.constexpr,
+    LANES: tl.constexpr,
 ) -> None:
     """One block for each id up to `listed` itself, which stands for all that are out of range.
 
     Each block reads every id twice. That needs no word from the other blocks, so the sort is one launch.
     """
-    order, places, spans, arrived, tiles = tables
+    order, places, spans, arrived, tiles, done, shares = tables
     expert, pairs, listed, lanes = local_expert(id, ids, mask), ids.pairs, ids.listed, tl.arange(0, LANES)
     own, lower = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
     for start in range(0, pairs, LANES):
@@ -79,7 +88,13 @@ def sort_expert(
 
     if is_last:
         tl.store(arrived, 0)
+        tl.store(done + tl.arange(0, MOST_BANDS), 0)
         _list_tiles(spans, listed, tiles, BM)
+    for start in range(id * _CHUNK, pairs, (listed + 1) * _CHUNK):
+        some = start + tl.arange(0, _CHUNK)
+        tl.store(
+            shares + some, 1.0 if routing is None else load_float(routing, some, some < pairs), some < pairs
+        )
 
 
 @triton.jit
@@ -102,9 +117,14 @@ def _list_tiles(spans: tl.tensor, listed: tl.tensor, tiles: tl.tensor, BM: tl.co
 
 
 @triton.jit
-def locate(work: tl.tensor, tiles: tl.tensor, total: tl.tensor, strips: tl.tensor) -> tuple:
+def locate(work: tl.tensor, tiles: tl.tensor, total: tl.tensor, strips: tl.tensor, bands: tl.tuple) -> tuple:
     """The expert, first place, number of places and strip of weight rows of one of total * strips works."""
-    tile, strip = banded(work, total, strips)
+    if bands is None:
+        tile, strip = banded(work, total, strips)
+    else:
+        first = work // (total * bands.strips) * bands.strips
+        within, width = work - first * total, tl.minimum(bands.strips, strips - first)
+        tile, strip = within // width, first + within % width
     entry = tiles + 1 + tile * TILE_WORDS
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), strip
 

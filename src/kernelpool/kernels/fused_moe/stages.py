@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from kernelpool.kernels.common.describe import ints, launch, members, next_pow2
+from kernelpool.kernels.common.describe import ints, launch, members, strided
 from kernelpool.kernels.fused_moe.combine import combine
 from kernelpool.kernels.fused_moe.epilogue import FLOAT_KINDS
 from kernelpool.kernels.fused_moe.kind import Kind
 from kernelpool.kernels.fused_moe.prepare import prepare
-from kernelpool.kernels.fused_moe.routing import TILE_WORDS
+from kernelpool.kernels.fused_moe.routing import MOST_BANDS, TILE_WORDS
 from kernelpool.manifest import Arg, Launch, Manifest, Workspace
 from kernelpool.manifest.model import Constant
 from kernelpool.problem import DTYPE_BYTES
 
 PAIRS = "t * top"
 LISTED = "(mask if mask else e)"  # the experts that ids name
+BESIDE_REGISTERS = 80  # of each thread of a sum that runs beside the projection
 _QUANTISED_TOGETHER = 4096
 
 
@@ -24,7 +26,7 @@ def pointer(name: str, dtype: str, tensor: str | None, *, when: object = True) -
 
 def slots_for(top: int) -> int:
     """How many of a token's pairs a block sums at a time."""
-    return min(next_pow2(top), 8)
+    return top if top <= 10 else 8
 
 
 def _floats(tensor: str) -> list[Arg]:
@@ -37,6 +39,10 @@ def _floats(tensor: str) -> list[Arg]:
 
 def _steps(tensor: str, *axes: str) -> list[Arg]:
     return [Arg(name, "i64", f"{tensor}.stride{axis}") for axis, name in enumerate(axes)]
+
+
+def _tables(*names: str) -> list[Arg]:
+    return [Arg(f"tables.{name}", "*fp32" if name == "shares" else "*int32", name) for name in names]
 
 
 def routing_args() -> list[Arg]:
@@ -119,9 +125,9 @@ class Projection:
 
     def weights(self) -> list[Arg]:
         """For kernels that load them through pointers."""
-        return members(
-            "w", [*pointer("at", self.kind.w_dtype, self.w), *_steps(self.w, "expert", "row", "column")]
-        )
+        column = 16 if self.kind.layout == "shuffled" else f"{self.w}.stride2"
+        steps = [*_steps(self.w, "expert", "row"), *ints(wide=True, column=column)]
+        return members("w", [*pointer("at", self.kind.w_dtype, self.w), *steps])
 
     def table_args(self) -> list[Arg]:
         return [*pointer("tiles", "int32", "tiles"), *pointer("order", "int32", "order", when=self.is_first)]
@@ -145,17 +151,9 @@ class Projection:
         constants: dict[str, Constant] = {}
         if sort_into:
             blocks.append(f"{LISTED} + 1")
-            tables = ("order", "places", "spans", "arrived", "tiles")
-            args += [
-                *id_args(),
-                *mask_args(kind),
-                *(Arg(f"tables.{name}", "*int32", name) for name in tables),
-            ]
-            # Few lanes keep the registers low for the blocks that quantise.
-            constants |= {
-                "BM": sort_into,
-                "LANES": 1024 if sort_into <= 32 else 2048 if kind.quantises else 4096,
-            }
+            args += [*id_args(), *mask_args(kind), *([] if kind.weight_first else routing_args())]
+            args += _tables("order", "places", "spans", "arrived", "tiles", "done", "shares")
+            constants |= {"BM": sort_into, "LANES": 1024 if sort_into <= 32 else 2048}
         if kind.quantises:
             span = kind.x_span if self.is_first else kind.h_span
             rows = max(_QUANTISED_TOGETHER // span, 1)
@@ -182,30 +180,37 @@ class Projection:
         )
 
 
+def summing(
+    kind: Kind, slots: int, bands: Sequence[Arg] = (), *, blocks: int = 1, discard: bool = False
+) -> Launch:
+    """The sum of each token's pairs: after the second projection, or beside it in `blocks` for each SM."""
+    tokens, bd = (8, 128) if bands else (1, 1024)
+    options: dict[str, Any] = {"maxnreg": BESIDE_REGISTERS} if bands else {}
+    return launch(
+        combine,
+        [f"{blocks} * cus"] if bands else ["t", f"cdiv(d, {bd})"],
+        [
+            *pointer("y", kind.x_dtype, "y"),
+            *_tables("places", "shares", "tiles"),
+            *strided("out", kind.x_dtype, 2),
+            *ints("t", "d", "top"),
+            *bands,
+        ],
+        {"TOKENS": tokens, "SLOTS": slots, "BD": bd, "DISCARD": discard},
+        dependent=kind.dependent,
+        **options,
+    )
+
+
 def sorted_manifest(
     kind: Kind,
     bm: int,
-    slots: int,
     project: Callable[[Projection, list[Arg]], Launch],
+    total: Launch,
     requires: Sequence[str],
 ) -> Manifest:
-    """Sort into tiles of `bm` pairs, project twice, and sum each token's pairs `slots` at a time."""
+    """Sort into tiles of `bm` pairs, project twice, and sum."""
     first, second = Projection(kind, is_first=True), Projection(kind, is_first=False)
-    bd = 1024
-    total = launch(
-        combine,
-        [f"t * cdiv(d, {bd})"],
-        [
-            *pointer("y", kind.x_dtype, "y"),
-            *pointer("places", "int32", "places"),
-            *([] if kind.weight_first else routing_args()),
-            *pointer("out", kind.x_dtype, "out"),
-            *ints("d", "top"),
-            *ints(wide=True, out_row="out.stride0", out_column="out.stride1"),
-        ],
-        {"SLOTS": slots, "BD": bd},
-        dependent=kind.dependent,
-    )
     entry = 4 * TILE_WORDS.value
     return Manifest(
         requires=(*kind.conditions, *requires),
@@ -222,8 +227,10 @@ def sorted_manifest(
             Workspace("y", f"2 * {PAIRS} * d"),
             Workspace("order", f"4 * {PAIRS}"),
             Workspace("places", f"4 * {PAIRS}"),
+            Workspace("shares", f"4 * {PAIRS}"),
             Workspace("spans", f"{entry} * ({LISTED} + 1)"),
             Workspace("tiles", f"4 + {entry} * ({PAIRS} // {bm} + e)"),
+            Workspace("done", str(4 * MOST_BANDS.value)),
             Workspace("arrived", "4", "kept_zero"),
         ),
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import Parameters, launch, next_pow2
 from kernelpool.kernels.fused_moe.kind import Kind
-from kernelpool.kernels.fused_moe.stages import PAIRS, Projection, slots_for, sorted_manifest
+from kernelpool.kernels.fused_moe.stages import PAIRS, Projection, slots_for, sorted_manifest, summing
 from kernelpool.kernels.fused_moe.tiled_projection import tiled_projection
 from kernelpool.manifest import Arg, Launch, Manifest
 from kernelpool.ops.schemas.fused_moe import Moe
@@ -26,7 +26,7 @@ def kernel(
             tiled_projection,
             [f"{likely_tiles} * {projection.strips(bn)}"],
             [*args, *projection.weights()],
-            {**projection.constants, "BM": bm, "BN": bn, "BK": bk, "Q": projection.kind.q},
+            {**projection.constants, "BM": bm, "BN": bn, "BK": bk, **projection.kind.weight_constants},
             warps=8 if bm * bn > 4 * _SUMS_PER_WARP else 4,
             stages=stages,
             dependent=projection.kind.dependent,
@@ -34,7 +34,7 @@ def kernel(
 
     parsed = Kind.parse(kind)
     return sorted_manifest(
-        parsed, bm, slots, project, ["False"] if parsed.block and (bk1, bk2) != (128, 128) else []
+        parsed, bm, project, summing(parsed, slots), [f"{bk1} == {bk2} == 128"] * parsed.block
     )
 
 
@@ -55,13 +55,7 @@ def _shapes(bm: int, kind: Kind, target: Target) -> list[tuple[int, int, int, in
     """A tile's pairs; then, for each projection, its weight rows and a step's bytes of activations."""
     is_decoded = kind.decode or kind.scaling == "mx"
     if bm <= 32:
-        shapes = [
-            (64, 256, 64, 256),
-            (128, 256, 128, 256),
-            (64, 512, 128, 128),
-            (32, 512, 256, 128),
-            (64, 128, 64, 128),
-        ]
+        shapes = [(64, 256, 64, 256), (128, 256, 128, 256), (32, 512, 256, 128)]
         return [(bm, *shape) for shape in shapes[: 2 if is_decoded else None]]
     if target.vendor == "nvidia" and not is_decoded and not kind.quantises and bm == 128:
         return [(bm, 256, 128, 256, 128), (bm, 128, 128, 128, 128), (64, 128, 128, 128, 128)]

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from kernelpool.kernels.common import fp8, mxfp4
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.matmul.kernel import accumulate
+from kernelpool.kernels.common.matmul.kernel import accumulate, tile_offsets
 from kernelpool.kernels.fused_moe.epilogue import (
     activate,
     finish,
@@ -34,6 +34,7 @@ def tiled_projection(
     BN: tl.constexpr,
     BK: tl.constexpr,
     Q: tl.constexpr,
+    SHUFFLE: tl.constexpr,
     SCALING: tl.constexpr,
     GATING: tl.constexpr,
     ACT: tl.constexpr,
@@ -42,41 +43,37 @@ def tiled_projection(
     """The grid is sized for a likely number of tiles, and its blocks come round again for any more."""
     wait_for_inputs(DEPENDENT)
     COLUMNS: tl.constexpr = BN // 2 if GATING is not None else BN
+    STORED: tl.constexpr = BK // 2 if SCALING == "mx" else BK
     total, strips = tl.load(tiles), tl.cdiv(n, COLUMNS)
     for work in tl.range(tl.program_id(0), total * strips, tl.num_programs(0), disable_licm=True):
-        expert, first, count, strip = locate(work, tiles, total, strips)
+        expert, first, count, strip = locate(work, tiles, total, strips, None)
         index, lanes = tl.arange(0, BM)[None, :], tl.arange(0, BN)[:, None]
         pairs, rows = rows_at(order, top, first + index, index < count)
         # A lane of the matrix unit holds rows 8 apart, so gate and up rows alternate in eights.
         columns = strip * COLUMNS + (lanes // 16 * 8 + lanes % 8 if GATING is not None else lanes)
         half = lanes // 8 % 2
-        w_rows, in_range = (
-            weight_rows(columns, half, n, GATING),
-            weight_rows(tl.minimum(columns, n - 1), half, n, GATING),
-        )
+        in_range = weight_rows(tl.minimum(columns, n - 1), half, n, GATING)
         factors = pair_factors(scales, routing, pairs, rows, index < count, SCALING)
         terms = row_terms(scales, bias, expert, in_range, SCALING)
 
-        left, right = w.at + expert * w.expert + w_rows * w.row, a.at + rows * a.row
+        w_rows, stored = weight_rows(columns, half, n, GATING), tl.arange(0, STORED)[None, :]
+        left = w.at + expert * w.expert + tile_offsets(w_rows, stored, w.row, w.column, SHUFFLE)
+        right, length = a.at + rows * a.row, k // 32 * 16 if SCALING == "mx" else k
         sums = tl.zeros([BN, BM], tl.int32 if Q == "int8" else tl.float32)
         for step in range(tl.cdiv(k, BK)):
             depth = step * BK + tl.arange(0, BK)
             x = tl.load(right + depth[:, None] * a.column, (index < count) & (depth < k)[:, None], other=0.0)
+            weights = tl.load(
+                left + step * STORED * w.column, (columns < n) & (stored < length - step * STORED), other=0.0
+            )
             if SCALING == "mx":
-                stored = step * (BK // 2) + tl.arange(0, BK // 2)[None, :]
                 groups = step * (BK // 32) + tl.arange(0, BK // 32)[None, :]
-                data = tl.load(left + stored * w.column, (columns < n) & (stored < k // 32 * 16), other=0)
-                exponents = tl.load(
-                    group_scales(scales, expert, in_range, groups, SCALING), groups < k // 32, other=0
-                )
-                weights = mxfp4.decode(data, exponents)
+                exponents = group_scales(scales, expert, in_range, groups, SCALING)
+                weights = mxfp4.decode(weights, tl.load(exponents, groups < k // 32, other=0))
                 if x.dtype == tl.float16:
                     x, low = mxfp4.split_fp16(x)
                     sums = tl.dot(weights, low, sums)
             else:
-                weights = tl.load(
-                    left + depth[None, :] * w.column, (columns < n) & (depth < k)[None, :], other=0.0
-                )
                 weights, x = fp8.operand(weights, Q), fp8.operand(x, Q)
             if SCALING == "block":
                 of_x = tl.load(scales.a + rows * tl.cdiv(k, BK) + step, index < count, other=0.0)

@@ -26,6 +26,8 @@ class Moe(Problem):
         "scale": ("row", "tensor", "block"),
         "a": ("", "fp8", "fp4"),
         "act": ACTIVATIONS,
+        "w1_layout": ("", "shuffled"),
+        "w2_layout": ("", "shuffled"),
     }
 
     t: int  # tokens
@@ -46,6 +48,8 @@ class Moe(Problem):
     mask: int = 0  # the entries of `expert_mask`, one for each expert of the whole model
     transposed: bool = False  # w1 and w2 are packed along their rows, not along K
     sliced: bool = False  # an address or stride is less aligned than in packed tensors of these sizes
+    w1_layout: str = ""  # "shuffled" is AITER's 16x16 pre-shuffle
+    w2_layout: str = ""
 
     def __post_init__(self) -> None:
         if self.dtype == self._usual_dtype:
@@ -61,6 +65,9 @@ class Moe(Problem):
             "static scales are for 8-bit weights with tensor or row scales",
         )
         self.require(not self.transposed or self.q != "mxfp4", "MXFP4 is packed along K")
+        self.require(self.w1_layout == self.w2_layout, "both weights have one layout")
+        is_tiled = self.d % 16 == self.i % 16 == 0 and not (self.transposed or self.sliced)
+        self.require(is_tiled or not self.w1_layout, "shuffled weights are whole tiles, beside a packed x")
         self.require(self.gated or not self.interleaved, "only gated experts are interleaved")
         self.require(self.gated or self.act != "swiglu", "swiglu is gated")
         self.require(

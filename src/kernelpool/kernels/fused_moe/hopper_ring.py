@@ -1,0 +1,191 @@
+"""The Hopper projection's ring of stages in shared memory, and the warpgroup that fills it."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from kernelpool.kernels.common.dependent import prefetch
+from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.common.hopper.kernel import view
+from kernelpool.kernels.common.matmul.kernel import banded
+from kernelpool.kernels.fused_moe.routing import locate, rows_at
+
+SLAB = gl.constexpr(64)  # the weight rows of one wgmma
+CONSUMERS = gl.constexpr(2)
+
+
+class Ring(NamedTuple):
+    """Views of one arena, which holds every stage's slabs, then the heads, the tails and the barriers."""
+
+    arena: Any
+    weights: Any  # by stage, slab and consumer
+    parts: Any  # the head and, if there is one, the tail
+    firsts: Any  # the index of each part's first stage in its view
+    stages: Any
+
+
+class Job(NamedTuple):
+    tiles: Any
+    order: Any  # None where the activations are already in sorted order
+    top: Any
+    n: Any
+    k: Any
+    strips: Any
+    out: Any
+    scales: Any
+    bias: Any
+    routing: Any
+    bands: Any  # see `combine`; None if that runs afterwards
+
+
+@gluon.jit
+def new_ring(
+    DTYPE: gl.constexpr, STAGES: gl.constexpr, SLABS: gl.constexpr, HEAD: gl.constexpr, TAIL: gl.constexpr
+) -> Ring:
+    BK: gl.constexpr = 1024 // DTYPE.primitive_bitwidth
+    ROWS: gl.constexpr = CONSUMERS * SLABS * SLAB
+    KIB: gl.constexpr = STAGES * (ROWS + HEAD + TAIL) // 8 + 1
+    # As by far the largest allocation it starts at `ptx.shared_start()`, by which TMA addresses it.
+    arena = gl.allocate_shared_memory(gl.int8, [KIB, 8, 128], gl.NVMMASharedLayout(128, 8, 2))
+    parts, firsts = (view(arena, DTYPE, HEAD, BK, 2),), (STAGES * ROWS // HEAD,)
+    if TAIL:
+        parts += (view(arena, DTYPE, TAIL, BK, 2),)
+        firsts += (STAGES * (ROWS + HEAD) // TAIL,)
+    ring = Ring(arena, view(arena, DTYPE, SLAB, BK, 2), parts, firsts, STAGES)
+    for stage in gl.static_range(STAGES):  # every thread writes the same, which needs no branch
+        ptx.init_barrier(full(ring, stage), 4 + 128)  # each loading warp's box, and each thread's copies
+        ptx.init_barrier(empty(ring, stage), 4 * CONSUMERS)
+    ptx.publish_barriers()
+    return ring
+
+
+@gluon.jit
+def full(ring: Ring, stage: gl.tensor) -> gl.tensor:
+    return ptx.shared_start() + ((ring.arena.shape[0] - 1) * 1024 + 16 * stage)
+
+
+@gluon.jit
+def empty(ring: Ring, stage: gl.tensor) -> gl.tensor:
+    return full(ring, stage) + 8
+
+
+@gluon.jit
+def advance(ring: Ring, stage: gl.tensor, phase: gl.tensor) -> tuple:
+    wraps = stage + 1 == ring.stages
+    return gl.where(wraps, 0, stage + 1), phase ^ wraps.to(gl.int32)
+
+
+@gluon.jit
+def pairs_axis(ring: Ring, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """The index within the tile of each pair of a part."""
+    SIZE: gl.constexpr = ring.parts[PART].shape[1]
+    return PART * ring.parts[0].shape[1] + gl.arange(0, SIZE, LAYOUT)
+
+
+@gluon.jit
+def first_column(
+    strip: gl.tensor, consumer: int, slab: int, SLABS: gl.constexpr, GATING: gl.constexpr
+) -> gl.tensor:
+    """A gated consumer's two slabs are the gate and up rows of the same output columns."""
+    return ((strip if GATING is not None else strip * SLABS + slab) * CONSUMERS + consumer) * SLAB
+
+
+@gluon.jit
+def _weights_map() -> gl.tensor:
+    text: gl.constexpr = "mov.u64 $0, hopper_projection_param_0; cvta.param.u64 $0, $0;"
+    return gl.inline_asm_elementwise(text, "=l", [], gl.int64, is_pure=True, pack=1)
+
+
+@gluon.jit
+def _warp() -> gl.tensor:
+    """Asked in a loop, or in a worker partition, this would cost the whole kernel its uniform registers."""
+    text: gl.constexpr = (
+        "{ .reg .b32 t; mov.u32 t, %tid.x; shr.u32 t, t, 5; shfl.sync.idx.b32 $0, t, 0, 31, -1; }"
+    )
+    return gl.inline_asm_elementwise(text, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def _box(
+    job: Job, strip: gl.tensor, warp: gl.tensor, w_row: gl.tensor, SLABS: gl.constexpr, GATING: gl.constexpr
+) -> tuple:
+    """The first column and row of the quarter of a stage's weights that a warp loads."""
+    column, row = 0 * warp, (strip * 4 + warp) * (SLABS * SLAB // 2)
+    if GATING is not None:
+        row = first_column(strip, warp & 1, 0, SLABS, GATING)
+        if GATING == "halves":
+            row += (warp >> 1) * job.n
+        else:  # the map's rows are a gate row and an up row, side by side
+            column += (warp >> 1) * w_row
+    return column, row
+
+
+@gluon.jit
+def prefetch_weights(
+    job: Job, loads: gl.tuple, BK: gl.constexpr, SLABS: gl.constexpr, GATING: gl.constexpr
+) -> None:
+    """Start this block's first `loads.ahead` steps towards L2 while the launch before this one runs.
+
+    The first projection can only guess that each expert has one tile. The second may read the list, which
+    was complete before the first let anything start.
+    """
+    total, warp, steps = gl.load(job.tiles) if job.order is None else loads.experts, _warp(), job.k // BK
+    for step in range(loads.ahead):
+        work = gl.program_id(0) + step // steps * gl.num_programs(0)
+        if work < total * job.strips:
+            if job.order is None:
+                expert, _, _, strip = locate(work, job.tiles, total, job.strips, job.bands)
+            else:
+                expert, strip = banded(work, total, job.strips)
+            column, row = _box(job, strip, warp, loads.w_row, SLABS, GATING)
+            ptx.prefetch_box(_weights_map(), expert, row, column + step % steps * BK)
+
+
+@gluon.jit
+def load(
+    ring: Ring,
+    job: Job,
+    a: gl.tuple,
+    loads: gl.tuple,
+    SLABS: gl.constexpr,
+    GATING: gl.constexpr,
+    SCALING: gl.constexpr,
+) -> None:
+    """Weights come by TMA. It cannot gather, so the activations come by cp.async."""
+    BK: gl.constexpr = ring.weights.shape[2]
+    BOX_BYTES: gl.constexpr = SLABS * SLAB // 2 * 128
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, BK // 8], [4, 8], [4, 1], [1, 0])
+    depth = gl.arange(0, BK, gl.SliceLayout(0, LAYOUT))[None, :]
+    total, warp = gl.load(job.tiles), _warp()
+    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
+    for work in range(gl.program_id(0), total * job.strips, gl.num_programs(0)):
+        expert, first, count, strip = locate(work, job.tiles, total, job.strips, job.bands)
+        column, row = _box(job, strip, warp, loads.w_row, SLABS, GATING)
+        if SCALING == "row" and GATING is None:  # a short tile would be over before these came from memory
+            lanes = (strip * 128 + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))) * SLABS
+            prefetch(
+                job.scales.w + expert * job.scales.expert + lanes * job.scales.row,
+                (lanes % 8 == 0) & (lanes < job.n),
+            )
+        starts = ()
+        for part in gl.static_range(len(ring.parts)):
+            index = pairs_axis(ring, part, gl.SliceLayout(1, LAYOUT))
+            rows = rows_at(job.order, job.top, first + index, index < count)[1]
+            starts += (gl.where(index < count, rows, -1)[:, None] * a.row.to(gl.int32),)
+        for at in range(0, job.k, BK):
+            ptx.wait(empty(ring, stage), phase)
+            ptx.expect(full(ring, stage), BOX_BYTES)
+            to = ptx.shared_start() + (4 * stage + warp) * BOX_BYTES
+            ptx.load_box(
+                to, _weights_map(), (column + at, row, expert), loads.once != 0, full(ring, stage), warp, 1
+            )
+            for part in gl.static_range(len(ring.parts)):
+                target = ring.parts[part].index(ring.firsts[part] + stage)
+                async_copy.async_copy_global_to_shared(
+                    target, a.at + (at + depth + starts[part]), starts[part] >= 0
+                )
+            ptx.arrive_after_copies(full(ring, stage))
+            stage, phase = advance(ring, stage, phase)
+    ptx.finish_copies()
