@@ -100,6 +100,7 @@ def test_pre_shuffled_lists_are_tuned_pre_shuffled(read):
     (problem,) = read("M,N,K\n1,32,128\n", "a8w8_blockscale_bpreshuffle_untuned_gemm.csv").problems
     assert "shuffled" in problem.sizes
     assert problem.column_scales
+    assert read(BF16.replace("False\n", "True\n")).problems[0].w_layout == "shuffled"
 
 
 def moe_row(activation, x, w, scales, tail="1,0"):

@@ -7,6 +7,7 @@ They import heavy packages inside their functions, so that `--help` starts at on
 import importlib
 import pkgutil
 import sys
+import warnings
 
 import typer
 
@@ -32,6 +33,7 @@ def application() -> typer.Typer:
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"kernelpool: warning: {message}\n"  # type: ignore[assignment]
     try:
         application()(prog_name="kernelpool")
     except (KernelpoolError, OSError) as error:

@@ -50,11 +50,12 @@ def gemm_problem(cells: Cells, file_name: str, hints: Hints) -> Problem:
     dtype, out = word(cells, "dtype") or "bf16", word(cells, "outdtype")
     bias = truth(cells, "bias")
     shuffled = truth(cells, "bpreshuffle", "bpreshuffle" in name)
+    layout = "shuffled" if shuffled else ""
     if op == "gemm" and dtype in FLOATS:
-        if shuffled or truth(cells, "scaleab"):
-            raise Unsupported(f"{dtype} GEMM with {'pre-shuffled weights' if shuffled else 'scales'}")
-        return make(op, **sizes, dtype=dtype, out=out, bias=bias)
-    eight_bits = {**sizes, "out": out or "bf16", "w_layout": "shuffled" if shuffled else ""}
+        if truth(cells, "scaleab"):
+            raise Unsupported(f"{dtype} GEMM with scales")
+        return make(op, **sizes, dtype=dtype, out=out, bias=bias, w_layout=layout)
+    eight_bits = {**sizes, "out": out or "bf16", "w_layout": layout}
     if op == "gemm":
         return make("a8w8", **eight_bits, q=dtype, per_tensor="xw", bias=bias)
     if op == "a8w8":
