@@ -23,7 +23,7 @@ def no_packs(monkeypatch):
 
 @pytest.fixture(scope="session")
 def hollow_pack():
-    """Writes a pack whose binaries are stand-ins, which spares tests of choices and arguments the compiler."""
+    """Writes a pack with stand-ins for binaries, so that tests of choices and arguments compile nothing."""
 
     def write(path, target, problems=(), winners=(), is_private=False, **options):
         drafts = selection.select(wanted_targets([target]), problems, winners, **options)

@@ -112,7 +112,7 @@ def verify(
     covers = [cover for target in chosen for cover in coverage(archive, problems, target)]
     gated = list(progress(gate_all(archive, chosen, problems), count, "Gating")) if run else []
     if as_json:
-        parts = {"coverage": covers, "gate": gated}
+        parts: dict[str, list[Any]] = {"coverage": covers, "gate": gated}
         print_json(
             {"kernels": count} | {name: list(map(dataclasses.asdict, rows)) for name, rows in parts.items()}
         )

@@ -48,7 +48,8 @@ class Draft:
         self.rows[problem, target] = row
 
     def add_rule(self, rank: int, kernel: Kernel, problem: Problem, most: int = 0) -> None:
-        self.ranked_rules.append((rank, Rule(*self.hold([kernel]), most, problem.sizes)))
+        self.hold([kernel])
+        self.ranked_rules.append((rank, Rule(kernel.name, most, problem.sizes)))
 
 
 def stored_winners(problems: Sequence[Problem] | None, wanted: Sequence[Wanted]) -> list[Winner]:

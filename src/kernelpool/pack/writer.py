@@ -87,7 +87,10 @@ def write(
 
 
 def _listing(source: Manifest, built: Built, store: Callable[[bytes], str]) -> Listing:
-    rest = {name: getattr(built.manifest, name) for name in ("launches", "workspace", "atomics")}
+    rest = {
+        name: getattr(built.manifest, name)
+        for name in ("launches", "workspace", "atomics", "repository", "version")
+    }
     return Listing(
         digest(source), source.origin, source.requires, store(_json(rest)), tuple(map(store, built.images))
     )

@@ -173,10 +173,10 @@ def offered(offers: Iterable[packs.Offer], site: Site) -> Iterator[Choice]:
     """The kernels that packs name for the call."""
     for pack, name, reason, is_exact, _, is_settled in offers:
         if name not in pack:
-            named = (*_callables(site), *(catalogue.foreign(pack.op) if is_exact else ()))
-            yield from (
-                Choice(kernel, reason, is_miss=not is_settled) for kernel in named if kernel.name == name
-            )
+            is_own = name.partition(":")[0].removeprefix(f"{pack.op}.") in catalogue.families(pack.op)
+            for kernel in _callables(site) if is_own else catalogue.foreign(pack.op) if is_exact else ():
+                if kernel.name == name:
+                    yield Choice(kernel, reason, is_miss=not is_settled)
         elif not first_unmet(pack.listing(name).requires, site.facts):  # which spares reading its binaries
             kernel = pack.kernel(name)
             # A foreign kernel was gated on the problems that it won, and on no others.

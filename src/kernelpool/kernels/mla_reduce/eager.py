@@ -82,7 +82,7 @@ def reduce_eager(
 def kernel(
     dtype: str, out: str, splits: int, width: int, warps: int, ahead: int = 0, grain: int = 16
 ) -> Manifest:
-    constants = {"SPLITS": splits, "WIDTH": width, "VECTOR": bands.vector_of(dtype), "OUT": out}
+    constants: Parameters = {"SPLITS": splits, "WIDTH": width, "VECTOR": bands.vector_of(dtype), "OUT": out}
     constants |= {"AHEAD": ahead, "GRAIN": grain}
     grid, args = [f"q * cdiv(d, {width})", "h", "b"], bands.arguments(dtype, out)
     launch = describe.launch(reduce_eager, grid, args, constants, warps=warps, dependent=True)

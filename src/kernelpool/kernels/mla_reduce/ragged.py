@@ -187,7 +187,7 @@ def kernel(
         *describe.members("shares", shares),
     ]
     vector = bands.vector_of(dtype) if packed else 1
-    constants = {
+    constants: Parameters = {
         "SPLITS": splits,
         "WIDTH": width,
         "VECTOR": vector,

@@ -52,7 +52,7 @@ def manifest(
     if tile.style != "any":
         conditions += [f"style == '{tile.style}'", f"{HALF} % 8 == 0", f"{HALF} <= {tile.pairs}"]
         conditions += ["d % 8 == 0", f"d - {HALF} * 2 <= {tile.rest}"]
-    constants = {
+    constants: Parameters = {
         "ROWS": tile.rows,
         "PAIRS": tile.pairs,
         "REST": tile.rest,

@@ -64,7 +64,8 @@ def _table(
     """The definitions of the kernels, rows and rules, and the initialiser of their `kp_table`."""
     if table is None:
         return "", "{NULL, 0, NULL, 0}"
-    scope, symbols, texts = interface.scope(arch=table.arch, vendor=vendor_of(table.arch)), {}, []
+    scope, texts = interface.scope(arch=table.arch, vendor=vendor_of(table.arch)), []
+    symbols: dict[str, str] = {}
     rows = [(key, row) for key in sorted(table.keys) for row in table.rows(key)]
     used = {*(name for _, row in rows for name in row.kernels), *(rule.kernel for rule in table.rules)}
     for name in (name for name in table.names if name in used):
