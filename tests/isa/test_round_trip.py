@@ -51,6 +51,7 @@ def test_any_bytes_come_back(arch):
         ("gfx950", "0xd3ac6000, 0x22715, 0xd3ad0c2c, 0x8cb2d900", r"v_mfma_scale.* ; xor 0x6000"),
         ("gfx1250", "0xd76d001c, 0x04023b1c", r"v_cvt_pk_bf16_f32 v28, v28, v29 ; xor 0x400000000000000"),
         ("gfx1201", "0xd4170001, 0x02020301", r"v_cmp_o_f32_e64 s1, v1, v1 ; xor 0x200000000000000"),
+        ("gfx942", "0xd0da003e, 0x7d06", r"v_cmpx_eq_u32_e64 s\[62:63\], v6, s62\n"),
         ("gfx1201", "0x7f023901", r"v_mov_b16_e32 v1.h, v1.l"),
         ("gfx1250", "0xbf8608f7", r"s_set_vgpr_msb 0xf7 ; xor 0x800"),
         ("gfx1250", "0xd0310000, 0x200000, 0x7c7c2420", r"tensor_load_to_lds s\[32:35\].* ; xor 0x400001"),

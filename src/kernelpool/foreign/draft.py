@@ -22,25 +22,21 @@ from kernelpool.runtime.op import op_named
 _ARCH_OF_VENDOR = {"nvidia": "sm_90", "amd": "gfx942"}
 # What authors call the tensors and sizes of a row-major GEMM, in lower case and without `_` or `ptr`.
 _ALIASES = {
-
-        "a": "x",
-        "input": "x",
-        "b": "w",
-        "weight": "w",
-        "c": "out",
-        "d": "out",
-        "y": "out",
-        "o": "out",
-        "output": "out"
-    ,
-
-        "scalea": "x_scale",
-        "ascale": "x_scale",
-        "sa": "x_scale",
-        "scaleb": "w_scale",
-        "bscale": "w_scale",
-        "sb": "w_scale"
-    ,
+    "a": "x",
+    "input": "x",
+    "b": "w",
+    "weight": "w",
+    "c": "out",
+    "d": "out",
+    "y": "out",
+    "o": "out",
+    "output": "out",
+    "scalea": "x_scale",
+    "ascale": "x_scale",
+    "sa": "x_scale",
+    "scaleb": "w_scale",
+    "bscale": "w_scale",
+    "sb": "w_scale",
 }
 _SCALARS = {"mdim": "m", "ndim": "n", "kdim": "k", "alpha": "1", "beta": "0"}
 _CPP_TYPES = {

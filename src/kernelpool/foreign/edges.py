@@ -4,7 +4,6 @@ import ast
 import dataclasses
 import itertools
 import math
-import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +18,6 @@ from kernelpool.target import Target
 
 LARGEST_SIZE = 1 << 14
 MOST_VARIANTS = 6
-_TRIES = 300
 _MOST_TILE = 512
 
 
@@ -65,15 +63,9 @@ class _Search:
         """Sizes that fill one tile and end inside another, or failing that some near the op's samples."""
         if not all(self.allowed.values()):
             return None
-        generator = random.Random(0)
-        starts = [self._nearest(sample, False) for sample in self.op.samples]
-        starts.insert(0, self._nearest(self.op.samples[0], is_ragged=True))
-        for attempt in range(_TRIES):
-            values = dict(starts[attempt % len(starts)])
-            changes = generator.randint(1, 3) if attempt >= len(starts) else 0
-            for name in generator.sample(sorted(values), changes):
-                values[name] = generator.choice(self.allowed[name][:8])
-            if problem := self._accepted(values):
+        samples = self.op.samples
+        for start in (self._nearest(samples[0], True), *(self._nearest(each, False) for each in samples)):
+            if problem := self._accepted(self._improved(start)):
                 return problem
         return None
 
@@ -102,14 +94,32 @@ class _Search:
         return filter(None, (self._accepted(problem.values | {name: value}) for value in values))
 
     def _accepted(self, values: dict[str, Any]) -> Problem | None:
+        return None if self._unmet(values) else self.op.problem(**values)
+
+    def _unmet(self, values: dict[str, Any]) -> float:
+        """How many of the kernel's conditions do not hold."""
         try:
-            problem = self.op.problem(**values)
+            facts = example_site(self.op.problem(**values), self.target).facts
         except ProblemError:
-            return None
-        facts = problem.values | self.known
-        if first_unmet((text for text, names in self.names.items() if names <= facts.keys()), facts):
-            return None
-        return None if refusal(self.kernel, example_site(problem, self.target).facts) else problem
+            return math.inf
+        count = sum(bool(first_unmet([text], facts)) for text in self.kernel.requires)
+        return count or bool(refusal(self.kernel, facts))
+
+    def _improved(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Changes one field at a time, sizes last, for as long as that meets more conditions."""
+        unmet = self._unmet(values)
+        while unmet:
+            names = sorted(values, key=self.sizes.__contains__)
+            changed = (values | {name: value} for name in names for value in self._spread(name))
+            scored = ((count, each) for each in changed if (count := self._unmet(each)) < unmet)
+            unmet, values = next(scored, (0, values))
+        return values
+
+    def _spread(self, name: str) -> list[Any]:
+        """The first few allowed values, and round ones for conditions that join several sizes."""
+        allowed = self.allowed[name]
+        rounds = (*self.numbers.get(name, ()), 16, 32, 64, 128, 256, 512)
+        return [*allowed[:6], *(size for size in rounds if size in allowed[6:])]
 
     def _tile(self, name: str) -> int:
         return max(number for number in (*self.numbers.get(name, ()), 16) if number <= _MOST_TILE)

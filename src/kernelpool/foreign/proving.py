@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+from kernelpool.build.languages import language
 from kernelpool.emulator import emulated_device
 from kernelpool.errors import KernelpoolError
 from kernelpool.foreign.conditions import names_in
@@ -11,6 +12,7 @@ from kernelpool.foreign.edges import edge_problems
 from kernelpool.manifest import Kernel, Launch, Manifest
 from kernelpool.manifest.arguments import lay_out, pack_scalars, size_of
 from kernelpool.manifest.expression import Facts, evaluate
+from kernelpool.manifest.guarantees import Guarantees
 from kernelpool.manifest.matcher import first_unmet, refusal
 from kernelpool.problem import Problem, parse_problem
 from kernelpool.runtime import catalogue
@@ -47,11 +49,22 @@ def claims(kernel: Kernel, arch: str) -> bool:
     )
 
 
+def usual_archs(kernel: Kernel) -> list[str]:
+    """One that the kernel claims of each vendor. Assembly may name none, yet build for only one."""
+    claimed = [arch for arch in (*COMMON_ARCHS, "cpu") if claims(kernel, arch)]
+    if isinstance(kernel, Manifest) and kernel.launches[0].source.language == "assembly":
+        for arch in claimed:
+            with contextlib.suppress(KernelpoolError):
+                language("assembly").compile_launch(kernel.launches[0], Guarantees(()), arch)
+                return [arch]
+    return list(reversed({vendor_of(arch): arch for arch in reversed(claimed)}.values()))
+
+
 def device_for(kernel: Kernel, target: str | None) -> Device:
     for device in best_devices():
         if target == device.target.arch or (not target and claims(kernel, device.target.arch)):
             return device
-    arch = target or next((arch for arch in COMMON_ARCHS if claims(kernel, arch)), "")
+    arch = target or next(iter(usual_archs(kernel)), "")
     if not arch or vendor_of(arch) == "nvidia":
         wanted = f"an {arch} GPU" if arch else "a GPU that it accepts"
         raise KernelpoolError(

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,13 @@ _VENDORS = {
 
 def resolve(given: Source, manifest: Path, parameters: Mapping[str, str | int], has_grid: bool) -> Source:
     """The source with its file, language and entry settled, and the parameters that it takes."""
+    if not given.path.isprintable():
+        raise ManifestError("is not a file's name")
     path = (manifest.parent / given.path).resolve() if given.path else manifest.resolve()
     language = given.language or LANGUAGES.get(path.suffix)
     if not given.path and not language:
         raise ManifestError("is missing")
-    if not path.is_file():
+    if not os.access(path, os.R_OK) or not path.is_file():
         raise ManifestError(f"there is no file {path}")
     if not language:
         raise ManifestError(f"the language of {path.name} cannot be told from its name; give `language`")

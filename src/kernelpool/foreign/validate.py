@@ -9,7 +9,7 @@ from kernelpool.foreign import sources
 from kernelpool.foreign.discovery import Findings
 from kernelpool.foreign.edges import first_problem
 from kernelpool.foreign.expand import UNKNOWN_ORIGIN
-from kernelpool.foreign.proving import COMMON_ARCHS, claims
+from kernelpool.foreign.proving import COMMON_ARCHS, claims, usual_archs
 from kernelpool.manifest import Kernel, Manifest
 from kernelpool.runtime.choose import built_for
 from kernelpool.target import Target, vendor_of
@@ -55,11 +55,7 @@ def _archs(kernel: Kernel) -> list[str]:
         if launch.source.language == "binary"
         for name in sources.targets_of(launch.source)
     ]
-    claimed = [arch for arch in (*COMMON_ARCHS, "cpu") if claims(kernel, arch)]
-    first = {vendor_of(arch): arch for arch in reversed(claimed)}
-    return [arch for arch in own if vendor_of(arch) != "cpu" and claims(kernel, arch)] or sorted(
-        first.values()
-    )
+    return [arch for arch in own if vendor_of(arch) != "cpu" and claims(kernel, arch)] or usual_archs(kernel)
 
 
 def _faults(kernel: Kernel, targets: Sequence[str]) -> Iterator[str]:
@@ -73,4 +69,4 @@ def _faults(kernel: Kernel, targets: Sequence[str]) -> Iterator[str]:
         except KernelpoolError as error:
             yield str(error)
     if chips and not any(first_problem(kernel, chip) for chip in chips):
-        yield f"no problem was found that meets all of: {'; '.join(kernel.requires)}"
+        yield "no problem was found that meets its conditions; `kernelpool kernel run --shape` says why"

@@ -23,6 +23,7 @@ TRIPLE = b"amdgcn-amd-amdhsa"
 SECONDS_PER_REQUEST = 300
 MEMORY_BYTES = 8 << 30
 LONGEST_INSTRUCTION = 20
+LAST_SGPR, VCC, EXEC = 101, 106, 126
 REMEMBERED_INSTRUCTIONS = 1 << 20
 DIAGNOSTIC_HANDLER = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
 SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -45,7 +46,14 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def encodings(window: bytes) -> Iterator[bytes]:
+def gfx9_encodings(window: bytes) -> Iterator[bytes]:
+    """LLVM reads a 64-bit `v_cmpx` only if the pair of registers that it names is EXEC."""
+    yield window
+    if window[3] == 0xD0 and (window[0] == VCC or (window[0] < LAST_SGPR and window[0] % 2 == 0)):
+        yield bytes([EXEC]) + window[1:]
+
+
+def gfx12_encodings(window: bytes) -> Iterator[bytes]:
     """A GFX12 instruction, and then with its unused fields filled in the one way that LLVM reads."""
     yield window
     bits = int.from_bytes(window, "little")
@@ -101,12 +109,17 @@ class Llvm:
                 self.position.value = offset
                 # LLVM reads past the end of a cut-off instruction.
                 window = code[offset : offset + LONGEST_INSTRUCTION].ljust(LONGEST_INSTRUCTION, b"\0")
-                for variant in encodings(window) if arch.startswith("gfx12") else [window]:
+                variants = gfx12_encodings(window) if arch.startswith("gfx12") else gfx9_encodings(window)
+                for variant in variants:
                     size = self.c.LLVMDisasmInstruction(handle, variant, len(variant), 0, output, 512)
                     if size and b"_ld_scale" not in output.value:
                         break
                 if 0 < size <= len(code) - offset:
-                    entry = size, output.value.decode(errors="replace").strip()
+                    text = output.value.decode(errors="replace").strip()
+                    if variant[0] == EXEC != window[0]:
+                        pair = "vcc" if window[0] == VCC else f"s[{window[0]}:{window[0] + 1}]"
+                        text = text.replace("exec", pair, 1)
+                    entry = size, text
                     # This one is also the first half of a longer instruction.
                     if "_ld_scale" not in entry[1]:
                         seen[code[offset : offset + size]] = entry

@@ -21,7 +21,8 @@ _TYPES = {
         for bits in (8, 16, 32, 64)
     },
     **{f"float{bits}": f"fp{bits}" for bits in (16, 32, 64)},
-    "boolean": "u8", "address": "*",
+    "boolean": "u8",
+    "address": "*",
 }
 _FIRST_DEBUG_PATTERN = 0xDB000001
 _MULTIPLES = {
@@ -57,10 +58,9 @@ def load(path: Path, content: str) -> list[Kernel]:
         raise Faults(faults)
     launching = Launching(config, arch)
     args = _arguments(launching)
-    # Without a split, Tensile's atomic way of adding one up is not taken.
-    source = Source(
-        "assembly", str(path.resolve()), "", options={UNREACHED_ATOMICS: True} if not is_external else {}
-    )
+    # These kernels hold an atomic way to add up splits, which needs a zeroed output. It is never asked for,
+    # and the gate's poisoned output would show if it were taken.
+    source = Source("assembly", str(path.resolve()), "", options={UNREACHED_ATOMICS: True})
     launches = [Launch(source, args, tuple(launching.grid), tuple(config.threads))]
     if launching.needs_reduction:
         launches.append(_reduction(launching))

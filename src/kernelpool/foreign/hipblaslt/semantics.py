@@ -3,6 +3,7 @@
 hipBLASLt is column-major, so its A is our w, its B our x, its Free0 our n and its Free1 our m.
 """
 
+import re
 from functools import cached_property
 
 from kernelpool.foreign.hipblaslt.config import Config
@@ -53,9 +54,14 @@ class Launching:
         )
         self.batch = "1" if self.op == "a4w4" else "b"
         self.is_stream_k = "SKItersPerWG" in self.semantics
-        self.splits = 1 if self.is_stream_k else max(config.get(int, "GlobalSplitU", default=1), 1)
-        # With a synchronizer the last block adds up the splits; without one, a second launch does.
-        is_one_kernel = config.get(str, "GlobalSplitUAlgorithm", default="") == "MultipleBufferSingleKernel"
+        # Older kernels say only by their name that they must be split, and how the splits are added up.
+        is_named_split = not config.has("ProblemType") and bool(re.search("_GSUM_|^CustomGSUs_", config.name))
+        splits = config.get(int, "GlobalSplitU", default=2 if is_named_split else 1)
+        self.splits = 1 if self.is_stream_k else max(splits, 1)
+        algorithm = config.get(str, "GlobalSplitUAlgorithm", default="")
+        is_one_kernel = algorithm == "MultipleBufferSingleKernel" or (
+            is_named_split and "AddressTD" in self.semantics
+        )
         self.needs_reduction = self.splits > 1 and not is_one_kernel
 
     @cached_property
@@ -68,8 +74,14 @@ class Launching:
     def grid(self) -> list[str]:
         x, y, blocks = f"cdiv(n, {self.tile[0]})", f"cdiv(m, {self.tile[1]})", self._blocks
         sizes = {
-            "One": "1", "TilesX": x, "TilesY": y, "Batch": self.batch, "TilesXY": f"{x} * {y}",
-            "TilesYGSU": f"{y} * {self.splits}", "TilesXYBatch": self._tiles, "ComputeUnits": "cus",
+            "One": "1",
+            "TilesX": x,
+            "TilesY": y,
+            "Batch": self.batch,
+            "TilesXY": f"{x} * {y}",
+            "TilesYGSU": f"{y} * {self.splits}",
+            "TilesXYBatch": self._tiles,
+            "ComputeUnits": "cus",
             "TilesXYBatchGSU": f"{self._tiles} * {self.splits}",
             **{name: f"{blocks} * {self.batch}" if "With" in name else blocks for name in _PERSISTENT},
         }
@@ -130,15 +142,19 @@ class Launching:
         if 0 <= which < len(sizes):
             values["MagicNumberSize"], values["MagicShiftSize"] = _reciprocal(sizes[which])
         values |= {
-            "Alpha": "1", "Beta": "0", "ConstantOne": "1", "ConstantZero": "0", "Padding": "0",
-
-                "GemmInfo": "1",
-                "GemmCount": "1",
-                "NumWorkGroups": " * ".join(self.grid),
-                "ComputeUnits": "cus"
-            ,
-            "OutputBF16": str(int(self.out == "bf16")), "BiasType": str(_TYPE_NUMBERS[self.out]),
-            "SplitK": str(self.splits.bit_length() - 1), "StrideCK": "n * m" if self.splits > 1 else "0",
+            "Alpha": "1",
+            "Beta": "0",
+            "ConstantOne": "1",
+            "ConstantZero": "0",
+            "Padding": "0",
+            "GemmInfo": "1",
+            "GemmCount": "1",
+            "NumWorkGroups": " * ".join(self.grid),
+            "ComputeUnits": "cus",
+            "OutputBF16": str(int(self.out == "bf16")),
+            "BiasType": str(_TYPE_NUMBERS[self.out]),
+            "SplitK": str(self.splits.bit_length() - 1),
+            "StrideCK": "n * m" if self.splits > 1 else "0",
             # No activation, one bias for every batch, and no batch that starts at an offset.
             **dict.fromkeys(
                 ("ActivationTypeArg", "ActivationArg", "StrideBias", "FactorDim", "GSUSync"), "0"
