@@ -182,10 +182,12 @@ def test_kernels_with_32_bit_offsets_refuse_large_tensors():
         Conv(n=1, c=4, h=2048, k=16, r=3, g=4),
         Conv(n=1, c=3, h=512, k=64, r=7),
     ):
-        facts = example_site(dataclasses.replace(small, n=130), H100).facts
-        taken = [kernel.name for kernel in accepting(small, H100) if not refusal(kernel, facts)]
+        large = dataclasses.replace(small, n=130)
+        facts = example_site(large, H100).facts
+        assert any("wide=1" in kernel.name for kernel in accepting(large, H100))
         # `halo` has a 64-bit address for each image.
-        assert taken and all("wide=1" in name or name.startswith("conv.halo") for name in taken)
+        narrow = [k for k in accepting(small, H100) if k.family != "halo" and "wide=1" not in k.name]
+        assert narrow and all(refusal(kernel, facts) for kernel in narrow)
 
 
 def test_image_size_batch_and_channels_share_a_binary():

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, members
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.dense_kernel import TAP_BYTES, dense_wgmma
+from kernelpool.kernels.conv2d.relay import after_relaying
 from kernelpool.manifest import Manifest
 from kernelpool.manifest.expression import evaluate
 from kernelpool.ops.schemas.conv2d import Conv
@@ -42,7 +43,7 @@ def _line(places: int, staged: int) -> dict[str, str]:
     return {"strips": strips, "width": width, "pitch": pitch, "height": height, "tiles": tiles}
 
 
-def kernel(dtype: str, places: int, staged: int, slots: int, bias: int = 0) -> Manifest:
+def kernel(dtype: str, places: int, staged: int, slots: int, planar: str = "", bias: int = 0) -> Manifest:
     """A tile has `places`, and with its halo fits in `staged`. There are `slots` buffers for filter rows."""
     if places % 16 or staged % 128 or not 2 <= slots <= 8:
         raise ValueError("places, staged or slots is not one that the kernel has")
@@ -53,14 +54,17 @@ def kernel(dtype: str, places: int, staged: int, slots: int, bias: int = 0) -> M
         *describe.NARROW,
     ]
     requires += ["g == 1", "c % 8 == 0", "k % 8 == 0", _has_room(places, staged)]
-    requires += [condition for tensor in ("x", "w", "out") for condition in describe.vectors(tensor, 8)]
+    for letter, tensor in describe.LETTERS.items():
+        requires += describe.vectors(tensor, 1 if letter in planar else 8)
     requires += [f"{line['tiles']} < 1 << 22"]
     args = describe.arguments(dtype, bias) + members("line", ints(wide=False, **line))
     tile = {"places": places, "staged": staged, "slots": slots} | _layout(places, staged, slots)
+    tile |= {"planar_x": "x" in planar, "planar_y": "y" in planar}
     grid, constants = [f"min(cus, {line['tiles']})"], {f"tile.{name}": size for name, size in tile.items()}
     shared = _ALIGNMENT + tile["end"]
     only = launch(dense_wgmma, grid, args, constants, shared=shared, dependent=True, maxnreg=168)
-    return Manifest(requires=tuple(requires), launches=(only,))
+    manifest = Manifest(requires=tuple(requires), launches=(only,))
+    return after_relaying(manifest, dtype) if "w" in planar else manifest
 
 
 def _has_room(places: int, staged: int) -> str:
@@ -68,8 +72,7 @@ def _has_room(places: int, staged: int) -> str:
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
-    lanes = describe.input_lanes(problem, problem.c), describe.output_lanes(problem, problem.k)
-    if problem.dtype not in describe.HALVES or problem.g > 1 or problem.mixed or lanes != (8, 8):
+    if problem.dtype not in describe.HALVES or problem.g > 1 or problem.c % 8 or problem.k % 8:
         return
     if tuple(describe.filter_class(problem).values()) != (3, 3, 1, 1):
         return
@@ -80,6 +83,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
                 # Under 128 places a product waits for its weights, and the copier sets the pace.
                 turns = cdiv(evaluate(_line(places, staged)["tiles"], facts), target.cus)
                 costs[places, staged] = turns * (max(places, 96 + places // 4) + 24 + staged // 32)
+    common = describe.operand_class(problem) | {"planar": describe.planar(problem)}
     for places, staged in sorted(costs, key=costs.__getitem__)[:4]:
         fitting = [
             s
@@ -87,4 +91,4 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
             if _ALIGNMENT + _layout(places, staged, s)["end"] < target.shared_bytes - 512
         ]
         for slots in [3, fitting[0]] if problem.c <= 64 else fitting[:1]:
-            yield describe.operand_class(problem) | {"places": places, "staged": staged, "slots": slots}
+            yield common | {"places": places, "staged": staged, "slots": slots}

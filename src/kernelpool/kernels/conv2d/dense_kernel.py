@@ -141,18 +141,14 @@ def _locate(place: gl.tensor, line: gl.tuple) -> tuple[gl.tensor, gl.tensor, gl.
 
 
 @gluon.jit
-def _spread(located: gl.tensor, START: gl.constexpr) -> gl.tuple:
-    """Each thread has located one of 128 places. Give each place to 8 threads, with their shared offsets."""
+def _spread(located: gl.tuple) -> gl.tuple:
+    """Each thread has located one of every 128 places. Give each to 8 threads, with their shared offsets."""
     thread = warp.threads()
     chunks: gl.tuple = ()
-    for part in gl.static_range(0, 32, 4):
-        lane = part + thread % 32 // 8
-        chunks += (
-            (
-                warp.from_lane(located, lane),
-                warpgroup.swizzled(thread // 32 * 32 + lane, thread % 8) + START * 128,
-            ),
-        )
+    for i in gl.static_range(8 * len(located)):
+        lane = i % 8 * 4 + thread % 32 // 8
+        staged_at = warpgroup.swizzled(thread // 32 * 32 + lane, thread % 8) + i // 8 * 128 * 128
+        chunks += ((warp.from_lane(located[i // 8], lane), staged_at),)
     return chunks
 
 
@@ -171,21 +167,41 @@ def _copy_inputs(
     thread, depth = warp.threads(), gl.cdiv(sizes.cg, 64)
     first, _ = _corner(turn, sizes, tile)
     needed = tile.places + 2 * (rows.dilation * line.pitch + columns.dilation)
-    chunks: gl.tuple = ()
+    located: gl.tuple = ()
     for start in gl.static_range(0, tile.staged, 128):
         image, row, column, _ = _locate(first + start + thread, line)
         row, column = row - rows.before, column - columns.before
         is_read = (start + thread < needed) & (image < sizes.n) & inside(row, rows) & inside(column, columns)
-        chunks += _spread(gl.where(is_read, offset(xs, image, row, column), -1), start)
+        located += (gl.where(is_read, offset(xs, image, row, column), -1),)
+    chunks = _spread(located)
     for part in range(depth):
         use, channel = turn * depth + part, part * 64 + thread % 8 * 8
         buffer = shared + tile.inputs + use % 2 * (tile.staged * 128)
         _wait_emptied(shared + INPUTS, use, 2)
-        for i in gl.static_range(len(chunks)):
-            warp.copy_async(
-                buffer + chunks[i][1], x + channel + chunks[i][0], (chunks[i][0] >= 0) & (channel < sizes.cg)
+        if tile.planar_x:
+            _gather_inputs(buffer, x + part * 64 * xs.c, xs.c, located, sizes.cg - part * 64)
+            ptx.arrive(_barrier(shared + INPUTS + FILLED, use, 2))
+        else:
+            for i in gl.static_range(len(chunks)):
+                at, staged_at = chunks[i]
+                warp.copy_async(buffer + staged_at, x + channel + at, (at >= 0) & (channel < sizes.cg))
+            ptx.arrive_after_copies(_barrier(shared + INPUTS + FILLED, use, 2))
+
+
+@gluon.jit
+def _gather_inputs(
+    buffer: gl.tensor, x: gl.tensor, step: gl.tensor, located: gl.tuple, channels: gl.tensor
+) -> None:
+    for i in gl.static_range(len(located)):
+        held: gl.tuple = ()
+        for chunk in gl.static_range(8):
+            held += (
+                warp.gather(
+                    x + located[i] + chunk * 8 * step, step, (located[i] >= 0) & (chunk * 8 < channels)
+                ),
             )
-        ptx.arrive_after_copies(_barrier(shared + INPUTS + FILLED, use, 2))
+        for chunk in gl.static_range(8):
+            warp.write_pairs(buffer + warpgroup.swizzled(warp.threads(), chunk) + i * 128 * 128, held[chunk])
 
 
 @gluon.jit
@@ -230,20 +246,28 @@ def _write_out(
 ) -> None:
     thread = warp.threads()
     first, first_k = _corner(turn, sizes, tile)
-    chunks: gl.tuple = ()
+    located: gl.tuple = ()
     for start in gl.static_range(0, tile.places, 128):
         image, row, column, is_own = _locate(first + start + thread, line)
         is_output = (image < sizes.n) & (row < rows.outputs) & (column < columns.outputs)
         is_output &= is_own & (start + thread < tile.places)
-        chunks += _spread(gl.where(is_output, offset(ys, image, row, column), -1), start)
-    channel = first_k + thread % 8 * 8
+        located += (gl.where(is_output, offset(ys, image, row, column), -1),)
+    chunks = _spread(located)
     _wait_filled(shared + RESULTS, turn, 1)
-    for i in gl.static_range(len(chunks)):
-        warp.copy_out(
-            out + channel + chunks[i][0],
-            shared + tile.results + chunks[i][1],
-            (chunks[i][0] >= 0) & (channel < sizes.k),
-        )
+    if tile.planar_y:
+        for chunk in range(gl.minimum(8, (sizes.k - first_k) // 8)):
+            for i in gl.static_range(len(located)):
+                address = shared + tile.results + warpgroup.swizzled(thread, chunk) + i * 128 * 128
+                warp.scatter_out(
+                    out + (first_k + chunk * 8) * ys.c + located[i], ys.c, address, located[i] >= 0
+                )
+    else:
+        channel = first_k + thread % 8 * 8
+        for i in gl.static_range(len(chunks)):
+            at, staged_at = chunks[i]
+            warp.copy_out(
+                out + channel + at, shared + tile.results + staged_at, (at >= 0) & (channel < sizes.k)
+            )
     ptx.arrive(shared + RESULTS + EMPTIED)
 
 

@@ -9,6 +9,7 @@ from kernelpool.target import Target
 
 HALVES = ("bf16", "fp16")
 WIDEST_VECTOR = 8
+LETTERS = {"x": "x", "w": "w", "y": "out"}
 LARGEST_SHARE = 1 << 16
 NARROW = under_2gib("x", "w", "out")
 _AXIS = ("size", "taps", "stride", "dilation", "before", "outputs")
@@ -75,6 +76,16 @@ def input_lanes(problem: Conv, run: int) -> int:
 
 def output_lanes(problem: Conv, run: int) -> int:
     return math.gcd(run, WIDEST_VECTOR) if problem.layout == "nhwc" or problem.mixed else 1
+
+
+def planar(problem: Conv) -> str:
+    """The LETTERS of the tensors whose channels cannot be moved 8 at a time, where there are that many."""
+    has_planar_weights = (problem.layout == "nchw") != problem.mixed and 1 < problem.cg < problem.terms
+    return (
+        "x" * (input_lanes(problem, 8) == 1)
+        + "w" * has_planar_weights
+        + "y" * (output_lanes(problem, 8) == 1)
+    )
 
 
 def is_wide(problem: Conv) -> int:

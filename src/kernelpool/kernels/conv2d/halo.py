@@ -81,10 +81,10 @@ def kernel(
     fold: int = 1,
     planar: str = "",
     bias: int = 0,
+    registers: int = 0,
     ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
-    """`planar` names those of x, w and the output y that are not channels-last."""
     if (
         tw > 16 * fold
         or tw % fold
@@ -115,7 +115,10 @@ def kernel(
     grid = [f"cdiv(k, {8 * warps})", f"cdiv(rows.outputs, {th}) * cdiv(columns.outputs, {tw})", "n"]
     args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead) + ints("c")
     shared = tile.end + 16
-    only = launch(halo_mma, grid, args, constants, warps=warps, shared=shared, dependent=bool(dependent))
+    limit = {"maxnreg": registers} if registers else {}
+    only = launch(
+        halo_mma, grid, args, constants, warps=warps, shared=shared, dependent=bool(dependent), **limit
+    )
     return Manifest(requires=tuple(requires), launches=(only,))
 
 
@@ -125,11 +128,8 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         return
     if problem.c % 8 or problem.k % 8 or max(problem.cg, problem.kg // 8) > WIDEST_GROUP:
         return
-    planar = "x" * (describe.input_lanes(problem, 8) == 1)
-    planar += "w" * ((problem.layout == "nchw") != problem.mixed and 1 < problem.cg < problem.terms)
-    planar += "y" * (describe.output_lanes(problem, 8) == 1)
     shape = describe.filter_class(problem) | {"cg": problem.cg, "kg": problem.kg}
-    common = describe.operand_class(problem) | shape | {"planar": planar}
+    common = describe.operand_class(problem) | shape | {"planar": describe.planar(problem)}
     for th, tw, warps, fold in _tiles(problem):
         th, tw = describe.balanced(rows.outputs, th), describe.balanced(columns.outputs, tw)
         tw += tw % fold
@@ -138,6 +138,8 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         if tile.r * tile.depth <= MOST_WEIGHT_REGISTERS and tile.end <= target.shared_bytes // 3:
             for start in describe.launch_classes(problem, target, 4, 0, 8, 64):
                 yield common | sizes | start
+                if fold == 2 and th <= 14 and tw <= 16:
+                    yield common | sizes | start | {"registers": 80 if rows.taps > 5 else 64}
 
 
 def _tiles(problem: Conv) -> list[tuple[int, int, int, int]]:

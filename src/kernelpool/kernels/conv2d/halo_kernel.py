@@ -158,15 +158,10 @@ def _gather_inputs(
     for step in gl.static_range(0, tile.ih * tile.iw, 32 * gl.num_warps()):
         pixel = gl.minimum(step + warp.threads(), tile.ih * tile.iw - 1)
         at_row, at_column = top + pixel // tile.iw, left + pixel % tile.iw
-        pointer = (inputs + offset(xs, 0, at_row, at_column)).to(gl.pointer_type(gl.uint16))
+        pointer = inputs + offset(xs, 0, at_row, at_column)
         has_pixel = inside(at_row, rows) & inside(at_column, columns)
         for chunk in gl.static_range(tile.staged):
-            pairs: gl.tuple = ()
-            is_read = has_pixel & (chunk * 8 < channels)
-            for channel in gl.static_range(chunk * 8, chunk * 8 + 8, 2):
-                low = gl.load(pointer + channel * xs.c, is_read, other=0)
-                high = gl.load(pointer + (channel + 1) * xs.c, is_read, other=0)
-                pairs += (low.to(gl.int32) | high.to(gl.int32) << 16,)
+            pairs = warp.gather(pointer + chunk * 8 * xs.c, xs.c, has_pixel & (chunk * 8 < channels))
             warp.write_pairs(shared + _staged_at(pixel, chunk, tile), pairs)
 
 
@@ -192,13 +187,8 @@ def _scatter_outputs(
     """Write an output of any strides, with adjacent threads on adjacent pixels."""
     chunk, lane = warp.threads() // 32, warp.threads() % 32
     line, across = lane // tile.ow, lane % tile.ow
-    pointer = (origin + (offset(ys, 0, line, across) + chunk * 8 * ys.c)).to(gl.pointer_type(gl.int16))
+    pointer = origin + (offset(ys, 0, line, across) + chunk * 8 * ys.c)
     for down in gl.static_range(0, tile.th, 32 // tile.ow):
         is_written = (down + line < extent[0]) & (across < extent[1]) & (chunk * 8 < channels)
-        pairs = warp.read_pairs(shared + (down * tile.ow + lane) * tile.out_pitch + chunk * 16, 4)
-        for channel in gl.static_range(8):
-            gl.store(
-                pointer + channel * ys.c + down * ys.h,
-                (pairs[channel // 2] >> channel % 2 * 16).to(gl.int16),
-                is_written,
-            )
+        address = shared + (down * tile.ow + lane) * tile.out_pitch + chunk * 16
+        warp.scatter_out(pointer + down * ys.h, ys.c, address, is_written)

@@ -69,6 +69,28 @@ def copy_out(pointer: gl.tensor, address: gl.tensor, is_written: gl.tensor) -> N
 
 
 @gluon.jit
+def gather(pointer: gl.tensor, step: gl.tensor, is_read: gl.tensor) -> gl.tuple:
+    """Eight values that lie `step` apart in global memory, or zeros, as four pairs."""
+    halves = pointer.to(gl.pointer_type(gl.uint16))
+    pairs: gl.tuple = ()
+    for i in gl.static_range(0, 8, 2):
+        low, high = (
+            gl.load(halves + i * step, is_read, other=0),
+            gl.load(halves + (i + 1) * step, is_read, other=0),
+        )
+        pairs += (low.to(gl.int32) | high.to(gl.int32) << 16,)
+    return pairs
+
+
+@gluon.jit
+def scatter_out(pointer: gl.tensor, step: gl.tensor, address: gl.tensor, is_written: gl.tensor) -> None:
+    """As `copy_out`, to eight values that lie `step` apart."""
+    halves, pairs = pointer.to(gl.pointer_type(gl.int16)), read_pairs(address, 4)
+    for i in gl.static_range(8):
+        gl.store(halves + i * step, (pairs[i // 2] >> i % 2 * 16).to(gl.int16), is_written)
+
+
+@gluon.jit
 def finish_copies() -> None:
     """Wait for every thread's copies."""
     gl.inline_asm_elementwise("cp.async.wait_all; bar.sync 0;", "=r", [], gl.int32, False, 1)
