@@ -335,6 +335,28 @@ def test_a_graph_replays_with_new_routing(sizes):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("routing", ["uniform", "one expert", "none"])
+def test_banded_sums_give_the_same_bits(routing):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    problem = Moe(t=1001, d=2176, i=128, e=64, top=5, q="fp8")
+    given = Arguments._make(OP.example(problem, Data("cuda")).flat)
+    if routing != "uniform":
+        given.topk_ids.fill_(7 if routing == "one expert" else -1)
+    plain = next(catalogue.members("hopper", problem, H100)).name
+    with kp.force(plain):
+        expected = call(given)
+    assert_right(expected, given)
+    streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    torch.cuda.synchronize()
+    for stream in streams * 20:
+        with torch.cuda.stream(stream), kp.force(f"{plain}:band=4"):
+            outputs.append(call(given))
+    torch.cuda.synchronize()
+    assert all(torch.equal(output, expected) for output in outputs)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", ["few", "tiled", "hopper"])
 def test_weights_past_2_to_the_31_elements(family):
     small = moved(example("t=2 d=1024 i=1024 e=2 top=2 q=int8"), "cuda")

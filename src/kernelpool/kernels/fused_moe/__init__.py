@@ -4,13 +4,14 @@
 |---|---|
 | `few`, `tiled`, `hopper`, `eager` | The families. |
 | `kind`, `stages` | What a binary bakes in, and the launches that the families share. |
-| `routing`, `prepare`, `*_projection`, `hopper_ring`, `epilogue`, `combine` | Device code. |
+| `routing`, `prepare`, `*_projection`, `hopper_*`, `epilogue`, `combine` | Device code. |
 """
 
 from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU, HOPPER
 
 FAMILIES = {"few": ANY_GPU, "hopper": HOPPER, "tiled": ANY_GPU, "eager": CPU}
 DEFAULTS = (
+    ("hopper", "q == 'mxfp4'"),  # only it decodes at the speed of memory
     ("few", "t == 1 or (t == 2 and 8 * t * top <= max(e, mask))"),
     ("hopper", ANYWHERE),
     ("tiled", ANYWHERE),

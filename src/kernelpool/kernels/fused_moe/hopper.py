@@ -1,4 +1,4 @@
-"""Sort, two persistent Hopper GEMMs and a sum, for 16-bit and 8-bit weights."""
+"""Sort, two persistent Hopper GEMMs and a sum, for weights that are packed along K."""
 
 from collections.abc import Iterator
 
@@ -42,7 +42,9 @@ def kernel(
     With `band`, the sum follows the second projection at a distance of about that many MiB of its output.
     """
     parsed = Kind.parse(kind)
-    bk = _ROW_BYTES // DTYPE_BYTES[parsed.q]
+    # TMA sees MXFP4 as 32-bit words, each of four stored bytes.
+    seen_as, stored = ("int32", 4) if parsed.reordered else (parsed.q, 1)
+    bk = int(_ROW_BYTES / parsed.w_bytes)
     bn2 = slabs2 * _SLAB_ROWS
     strips = f"max({band << 20} // ({2 * bn2} * {PAIRS}), cdiv(d, {bn2 * MOST_BANDS.value}), 1)"
     bands = (
@@ -55,19 +57,22 @@ def kernel(
         w, is_first = projection.w, projection.is_first
         slabs, ahead, beside = (2, ahead1, []) if is_first else (slabs2, ahead2, bands)
         bn = slabs * _SLAB_ROWS
-        shape, stride = ("e", f"{w}.size1", projection.k), f"{w}.stride1"
+        expert, row, length = (f"({w}.{fact} // {stored})" for fact in ("stride0", "stride1", "size2"))
+        shape, strides = ("e", f"{w}.size1", length), (expert, row)
         if is_first and parsed.interleaved:
-            shape, stride = ("e", "i", "w1.stride1 + d"), "2 * w1.stride1"
-        boxes = TensorMap(parsed.q, shape, (f"{w}.stride0", stride), (1, bn // 4, bk), _ROW_BYTES)
+            shape, strides = ("e", "i", f"{row} + {length}"), (expert, f"2 * {row}")
+        boxes = TensorMap(
+            seen_as, shape, strides, (1, bn // 4, _ROW_BYTES // DTYPE_BYTES[seen_as]), _ROW_BYTES
+        )
         steps = (ahead << 10) // (bn * _ROW_BYTES)
         loads = ints(
-            w_row=f"{w}.stride1",
+            w_row=row,
             experts="e",
             once=f"{once} if {PAIRS} <= {head + tail} * max(e, mask) else 0",
             ahead=f"{steps} if {PAIRS} >= {2 * is_first} * max(e, mask) else 0",
         )
         room = shared_limit("sm_90") - _SPARE_BYTES
-        stages = min(room // ((bn + head + tail) * _ROW_BYTES), 8)
+        stages = min(room // (bn * _ROW_BYTES + (head + tail) * bk * DTYPE_BYTES[parsed.a_dtype]), 8)
         registers = _consumer_registers(parsed, slabs, head + tail)
         tiles = {"HEAD": head, "TAIL": tail, "SLABS": slabs, "STAGES": stages, "REGISTERS": registers}
         return launch(
@@ -79,7 +84,8 @@ def kernel(
             maxnreg=_block_registers(registers),
         )
 
-    requires = [f"d % {bk} == 0", f"i % {bk} == 0", "x.span < 1 << 31", f"max(t * d, {PAIRS} * i) < 1 << 31"]
+    requires = [] if parsed.reordered else [f"d % {bk} == 0", f"i % {bk} == 0"]
+    requires += ["x.span < 1 << 31", f"max(t * (d + 256), {PAIRS} * (i + 256)) < 1 << 31"]
     requires += [f"{w}.stride0 >= {w}.size1 * {w}.stride1 and {w}.stride1 >= {w}.size2" for w in ("w1", "w2")]
     requires += ["not interleaved"] * parsed.block
     requires += [f"d % {bn2} == 0"] * bool(band)
@@ -92,6 +98,8 @@ def kernel(
 
 def _consumer_registers(kind: Kind, slabs: int, pairs: int) -> int:
     """No more than it needs, so that the next launch can start beside this one."""
+    if kind.reordered:
+        return 216
     vectors = slabs + (kind.q == "fp8") + kind.block  # the sums, a step's product, and its scales
     return min(max(-(-(vectors * pairs // 2 + 40) // 8) * 8, 96), 232)
 
@@ -102,12 +110,13 @@ def _block_registers(consumer: int) -> int:
 
 
 def space(problem: Moe, target: Target) -> Iterator[Parameters]:
-    kind = Kind.of(problem, target)
-    if kind.layout != "packed" or kind.decode or kind.scaling == "mx":
+    kind = Kind.of(problem, target, reordered=problem.q == "mxfp4")
+    if kind.layout != "packed" or kind.decode or (kind.reordered and kind.a_dtype != "bf16"):
         return
-    head = min(max(next_pow2(problem.crowd), 16), 64 if kind.block else 128)
-    tail = 0 if problem.crowd <= head else 16 if kind.q == "fp8" and not kind.block else 32
+    head = min(max(next_pow2(problem.crowd), 16), 64 if kind.block or kind.reordered else 128)
+    tail = 0 if problem.crowd <= head or kind.reordered else 16 if kind.q == "fp8" and not kind.block else 32
     usual = {"kind": str(kind), "slots": slots_for(problem.top), "head": head, "tail": tail}
+    usual["slabs2"] = 2 if kind.reordered and head > 32 else 1
     for changes in (
         {},
         {"slabs2": 2},

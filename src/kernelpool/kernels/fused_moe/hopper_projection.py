@@ -6,95 +6,30 @@ tile has a head and a short tail of pairs: an expert a little over the head's si
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language import debug_barrier
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.common.hopper.consumers import settled
-from kernelpool.kernels.common.hopper.epilogue import piece_layout
 from kernelpool.kernels.fused_moe.epilogue import (
     activate,
     finish,
-    group_scales,
     pair_factors,
     row_terms,
     weight_rows,
 )
+from kernelpool.kernels.fused_moe.hopper_loops import decoded_and_summed, slab_rows, summed, zeros
 from kernelpool.kernels.fused_moe.hopper_ring import (
     CONSUMERS,
     SLAB,
     Job,
     Ring,
-    advance,
-    empty,
     first_column,
-    full,
     load,
     new_ring,
     pairs_axis,
     prefetch_weights,
 )
 from kernelpool.kernels.fused_moe.routing import locate, rows_at
-
-
-@gluon.jit
-def _zeros(part: gl.shared_memory_descriptor) -> gl.tensor:
-    SIZE: gl.constexpr = part.shape[1]
-    DTYPE: gl.constexpr = gl.int32 if part.dtype.is_int() else gl.float32
-    return gl.full([SLAB, SIZE], 0, DTYPE, piece_layout(SIZE, 1024 // part.dtype.primitive_bitwidth))
-
-
-@gluon.jit
-def _sum(
-    ring: Ring,
-    job: Job,
-    tile: gl.tuple,
-    sums: gl.tuple,
-    block_rows: gl.tuple,
-    cursor: gl.tuple,
-    CONSUMER: gl.constexpr,
-    SLABS: gl.constexpr,
-) -> tuple:
-    """Add a tile's products to `sums`, which go by slab and then part. `block_rows` is for block scales."""
-    expert, first, count, _ = tile
-    stage, phase = cursor
-    BK: gl.constexpr = ring.weights.shape[2]
-    PARTS: gl.constexpr = len(sums) // SLABS
-    # fp8 instructions keep about 14 bits of a sum, so each stage starts afresh and is added in fp32.
-    PROMOTED: gl.constexpr = ring.weights.dtype.is_fp8()
-    scale_rows = ()
-    for part in gl.static_range(PARTS if len(block_rows) else 0):
-        index = gl.minimum(pairs_axis(ring, part, gl.SliceLayout(0, sums[part].type.layout)), count - 1)
-        scale_rows += (rows_at(job.order, job.top, first + index, index >= 0)[1][None, :] * (job.k // BK),)
-    for step in range(job.k // BK):
-        of_a, of_w, updated = (), (), ()
-        for part in gl.static_range(len(scale_rows)):
-            of_a += (gl.load(job.scales.a + step + scale_rows[part]),)
-        for slab in gl.static_range(len(block_rows)):
-            of_w += (gl.load(group_scales(job.scales, expert, block_rows[slab], step, "block")),)
-        ptx.wait(full(ring, stage), phase)
-        for slab in gl.static_range(SLABS):
-            weights, pending = ring.weights.index((stage * SLABS + slab) * CONSUMERS + CONSUMER), ()
-            for part in gl.static_range(PARTS):
-                right = ring.parts[part].index(ring.firsts[part] + stage).permute((1, 0))
-                start = _zeros(ring.parts[part]) if PROMOTED else sums[slab * PARTS + part]
-                pending += (warpgroup_mma(weights, right, start, use_acc=not PROMOTED, is_async=True),)
-            if PROMOTED:
-                pending = settled(pending, 0)
-                if slab == SLABS - 1:
-                    ptx.arrive_as_warp(empty(ring, stage), stage, 1)
-                for part in gl.static_range(PARTS):
-                    product = pending[part] * (of_a[part] * of_w[slab]) if len(of_w) else pending[part]
-                    updated += (sums[slab * PARTS + part] + product,)
-            else:
-                updated += pending
-        if not PROMOTED:
-            updated = settled(updated, 0)
-            ptx.arrive_as_warp(empty(ring, stage), stage, 1)
-        sums = updated
-        stage, phase = advance(ring, stage, phase)
-    return sums, (stage, phase)
 
 
 @gluon.jit
@@ -127,40 +62,29 @@ def _tile(
     for slab in gl.static_range(SLABS):
         columns += (first_column(strip, CONSUMER, slab, SLABS, GATING),)
         for part in gl.static_range(PARTS):
-            sums += (_zeros(ring.parts[part]),)
+            sums += (zeros(ring.parts[part]),)
         if SCALING == "block":  # a slab lies within one block
             block_rows += (weight_rows(gl.minimum(columns[slab], job.n - 1), slab, job.n, GATING),)
-        lanes = gl.minimum(
-            columns[slab] + gl.arange(0, SLAB, gl.SliceLayout(1, sums[0].type.layout)), job.n - 1
-        )
-        terms += (
-            row_terms(
-                job.scales, job.bias, expert, weight_rows(lanes, slab, job.n, GATING)[:, None], SCALING
-            ),
-        )
+        w_rows = slab_rows(job, columns[slab], slab, sums[0], GATING)
+        terms += (row_terms(job.scales, job.bias, expert, w_rows, SCALING),)
     for part in gl.static_range(PARTS):  # one register each, until the sums are done
         index = pairs_axis(ring, part, gl.BlockedLayout([1], [32], [4], [0]))
         pairs, rows = rows_at(job.order, job.top, first + index, index < count)
         factors += (pair_factors(job.scales, job.routing, pairs, rows, index < count, SCALING),)
 
-    sums, cursor = _sum(ring, job, tile, sums, block_rows, cursor, CONSUMER, SLABS)
+    if SCALING == "mx":
+        sums, cursor = decoded_and_summed(ring, job, expert, sums, columns, cursor, CONSUMER, GATING)
+    else:
+        sums, cursor = summed(ring, job, tile, sums, block_rows, cursor, CONSUMER, SLABS)
 
     for part in gl.static_range(PARTS):
-        spread, finished = (
-            gl.convert_layout(factors[part], gl.SliceLayout(0, sums[part].type.layout))[None, :],
-            (),
-        )
+        spread = gl.convert_layout(factors[part], gl.SliceLayout(0, sums[part].type.layout))[None, :]
+        finished = ()
         for slab in gl.static_range(SLABS):
             values = finish(sums[slab * PARTS + part], spread, _laid_out(terms[slab], sums[part]))
             if GATING is None:
-                _store(
-                    ring,
-                    job,
-                    tile,
-                    values if ACT is None else activate(values, None, ACT),
-                    columns[slab],
-                    part,
-                )
+                values = values if ACT is None else activate(values, None, ACT)
+                _store(ring, job, tile, values, columns[slab], part)
             else:
                 finished += (values,)
         if GATING is not None:
@@ -181,7 +105,7 @@ def _laid_out(terms: gl.tuple, like: gl.tensor) -> tuple:
 @gluon.jit
 def _report(job: Job, work: gl.tensor, total: gl.tensor, COLUMNS: gl.constexpr) -> None:
     """After a consumer's last work of a band, count all its columns there as done."""
-    in_band = total * (job.bands.strips)
+    in_band = total * job.bands.strips
     band = work // in_band
     if work + gl.num_programs(0) >= gl.minimum((band + 1) * in_band, total * job.strips):
         debug_barrier()
@@ -237,10 +161,10 @@ def hopper_projection(
     DEPENDENT: gl.constexpr,
 ) -> None:
     """`hopper_ring` finds the tensor map by this function's name and as its first parameter."""
-    ring = new_ring(w.dtype, STAGES, SLABS, HEAD, TAIL)
+    ring = new_ring(w.dtype, STAGES, SLABS, HEAD, TAIL, SCALING == "mx")
     strips = gl.cdiv(n, CONSUMERS * SLAB * (1 if GATING is not None else SLABS))
     job = Job(tiles, order, top, n, k, strips, out, scales, bias, routing, bands)
-    prefetch_weights(job, loads, w.block_type.shape[2], SLABS, GATING)
+    prefetch_weights(ring, job, loads, SLABS, GATING)
     wait_for_inputs(DEPENDENT)
     gl.warp_specialize(
         [

@@ -10,6 +10,7 @@ from kernelpool.kernels.common.dependent import prefetch
 from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.common.hopper.kernel import view
 from kernelpool.kernels.common.matmul.kernel import banded
+from kernelpool.kernels.fused_moe.epilogue import weight_rows
 from kernelpool.kernels.fused_moe.routing import locate, rows_at
 
 SLAB = gl.constexpr(64)  # the weight rows of one wgmma
@@ -42,18 +43,28 @@ class Job(NamedTuple):
 
 @gluon.jit
 def new_ring(
-    DTYPE: gl.constexpr, STAGES: gl.constexpr, SLABS: gl.constexpr, HEAD: gl.constexpr, TAIL: gl.constexpr
+    DTYPE: gl.constexpr,
+    STAGES: gl.constexpr,
+    SLABS: gl.constexpr,
+    HEAD: gl.constexpr,
+    TAIL: gl.constexpr,
+    MXFP4: gl.constexpr,
 ) -> Ring:
-    BK: gl.constexpr = 1024 // DTYPE.primitive_bitwidth
-    ROWS: gl.constexpr = CONSUMERS * SLABS * SLAB
-    KIB: gl.constexpr = STAGES * (ROWS + HEAD + TAIL) // 8 + 1
+    """A step is 128 bytes of each weight row. MXFP4 is seen as 32-bit words, and meets bf16."""
+    W: gl.constexpr = gl.int32 if MXFP4 else DTYPE
+    A: gl.constexpr = gl.bfloat16 if MXFP4 else DTYPE
+    WIDER: gl.constexpr = 4 if MXFP4 else 1
+    BK: gl.constexpr = WIDER * 1024 // A.primitive_bitwidth
+    ROWS: gl.constexpr = CONSUMERS * SLABS * SLAB // WIDER  # the weights' room, in rows of activations
+    KIB: gl.constexpr = STAGES * (ROWS + HEAD + TAIL) * WIDER // 8 + 1
+    gl.static_assert(ROWS % HEAD == 0)
     # As by far the largest allocation it starts at `ptx.shared_start()`, by which TMA addresses it.
     arena = gl.allocate_shared_memory(gl.int8, [KIB, 8, 128], gl.NVMMASharedLayout(128, 8, 2))
-    parts, firsts = (view(arena, DTYPE, HEAD, BK, 2),), (STAGES * ROWS // HEAD,)
+    parts, firsts = (view(arena, A, HEAD, BK, 2),), (STAGES * ROWS // HEAD,)
     if TAIL:
-        parts += (view(arena, DTYPE, TAIL, BK, 2),)
+        parts += (view(arena, A, TAIL, BK, 2),)
         firsts += (STAGES * (ROWS + HEAD) // TAIL,)
-    ring = Ring(arena, view(arena, DTYPE, SLAB, BK, 2), parts, firsts, STAGES)
+    ring = Ring(arena, view(arena, W, SLAB, 1024 // W.primitive_bitwidth, 2), parts, firsts, STAGES)
     for stage in gl.static_range(STAGES):  # every thread writes the same, which needs no branch
         ptx.init_barrier(full(ring, stage), 4 + 128)  # each loading warp's box, and each thread's copies
         ptx.init_barrier(empty(ring, stage), 4 * CONSUMERS)
@@ -124,14 +135,18 @@ def _box(
 
 @gluon.jit
 def prefetch_weights(
-    job: Job, loads: gl.tuple, BK: gl.constexpr, SLABS: gl.constexpr, GATING: gl.constexpr
+    ring: Ring, job: Job, loads: gl.tuple, SLABS: gl.constexpr, GATING: gl.constexpr
 ) -> None:
     """Start this block's first `loads.ahead` steps towards L2 while the launch before this one runs.
 
     The first projection can only guess that each expert has one tile. The second may read the list, which
     was complete before the first let anything start.
     """
-    total, warp, steps = gl.load(job.tiles) if job.order is None else loads.experts, _warp(), job.k // BK
+    total, warp, steps = (
+        gl.load(job.tiles) if job.order is None else loads.experts,
+        _warp(),
+        gl.cdiv(job.k, ring.parts[0].shape[2]),
+    )
     for step in range(loads.ahead):
         work = gl.program_id(0) + step // steps * gl.num_programs(0)
         if work < total * job.strips:
@@ -140,7 +155,32 @@ def prefetch_weights(
             else:
                 expert, strip = banded(work, total, job.strips)
             column, row = _box(job, strip, warp, loads.w_row, SLABS, GATING)
-            ptx.prefetch_box(_weights_map(), expert, row, column + step % steps * BK)
+            ptx.prefetch_box(_weights_map(), expert, row, column + step % steps * ring.weights.shape[2])
+
+
+@gluon.jit
+def _prefetch_scales(
+    job: Job,
+    expert: gl.tensor,
+    strip: gl.tensor,
+    SLABS: gl.constexpr,
+    GATING: gl.constexpr,
+    SCALING: gl.constexpr,
+) -> None:
+    """The consumers read these themselves, too late to hide a trip to memory."""
+    lanes = gl.arange(0, CONSUMERS * SLAB, gl.BlockedLayout([1], [32], [4], [0]))
+    for slab in gl.static_range(SLABS if SCALING == "mx" or (SCALING == "row" and GATING is None) else 0):
+        columns = first_column(strip, 0, slab, SLABS, GATING) + lanes
+        rows = (
+            job.scales.w
+            + expert * job.scales.expert
+            + weight_rows(columns, slab, job.n, GATING) * job.scales.row
+        )
+        if SCALING == "mx":
+            for group in range(0, job.k // 32, 64):
+                prefetch(rows + group * job.scales.group, columns < job.n)
+        else:
+            prefetch(rows, (lanes % 8 == 0) & (columns < job.n))
 
 
 @gluon.jit
@@ -154,37 +194,40 @@ def load(
     SCALING: gl.constexpr,
 ) -> None:
     """Weights come by TMA. It cannot gather, so the activations come by cp.async."""
-    BK: gl.constexpr = ring.weights.shape[2]
+    BK: gl.constexpr = ring.parts[0].shape[2]
     BOX_BYTES: gl.constexpr = SLABS * SLAB // 2 * 128
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, BK // 8], [4, 8], [4, 1], [1, 0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout(
+        [1, 128 // ring.parts[0].dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0]
+    )
     depth = gl.arange(0, BK, gl.SliceLayout(0, LAYOUT))[None, :]
     total, warp = gl.load(job.tiles), _warp()
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     for work in range(gl.program_id(0), total * job.strips, gl.num_programs(0)):
         expert, first, count, strip = locate(work, job.tiles, total, job.strips, job.bands)
         column, row = _box(job, strip, warp, loads.w_row, SLABS, GATING)
-        if SCALING == "row" and GATING is None:  # a short tile would be over before these came from memory
-            lanes = (strip * 128 + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))) * SLABS
-            prefetch(
-                job.scales.w + expert * job.scales.expert + lanes * job.scales.row,
-                (lanes % 8 == 0) & (lanes < job.n),
-            )
+        _prefetch_scales(job, expert, strip, SLABS, GATING, SCALING)
         starts = ()
         for part in gl.static_range(len(ring.parts)):
             index = pairs_axis(ring, part, gl.SliceLayout(1, LAYOUT))
             rows = rows_at(job.order, job.top, first + index, index < count)[1]
             starts += (gl.where(index < count, rows, -1)[:, None] * a.row.to(gl.int32),)
-        for at in range(0, job.k, BK):
+        for step in range(gl.cdiv(job.k, BK)):
             ptx.wait(empty(ring, stage), phase)
             ptx.expect(full(ring, stage), BOX_BYTES)
             to = ptx.shared_start() + (4 * stage + warp) * BOX_BYTES
             ptx.load_box(
-                to, _weights_map(), (column + at, row, expert), loads.once != 0, full(ring, stage), warp, 1
+                to,
+                _weights_map(),
+                (column + step * ring.weights.shape[2], row, expert),
+                loads.once != 0,
+                full(ring, stage),
+                warp,
+                1,
             )
             for part in gl.static_range(len(ring.parts)):
                 target = ring.parts[part].index(ring.firsts[part] + stage)
                 async_copy.async_copy_global_to_shared(
-                    target, a.at + (at + depth + starts[part]), starts[part] >= 0
+                    target, a.at + (step * BK + depth + starts[part]), starts[part] >= 0
                 )
             ptx.arrive_after_copies(full(ring, stage))
             stage, phase = advance(ring, stage, phase)

@@ -31,16 +31,18 @@ class Kind:
     layout: str = "packed"  # or "transposed", "shuffled" or "any"
     x_span: int = 0  # the columns of x, and of the first projection's result, that are quantised at a time
     h_span: int = 0
+    reordered: bool = False  # activations are copied `in_decoded_order`, with rows padded to 256
     decode: bool = False  # the chip's matrix unit lacks this fp8
     native: bool = False  # the chip has an instruction that rounds to it
     dependent: bool = False
 
     @classmethod
-    def of(cls, problem: Moe, target: Target) -> Self:
+    def of(cls, problem: Moe, target: Target, *, reordered: bool = False) -> Self:
         kind = cls(
             **{name: getattr(problem, name) for name in _AS_IN_THE_PROBLEM},
             block=problem.scale == "block",
             masked=problem.mask > 0,
+            reordered=reordered,
             decode=fp8.must_decode(target, problem.q),
             native=converts_natively(problem.a or problem.q, target),
             dependent=has_dependent_launch(target),
@@ -97,7 +99,7 @@ class Kind:
 
     @property
     def quantises(self) -> bool:
-        return self.q in EIGHT_BITS or bool(self.a)
+        return self.q in EIGHT_BITS or bool(self.a) or self.reordered
 
     @property
     def scaling(self) -> str:

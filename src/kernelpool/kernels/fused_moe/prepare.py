@@ -30,6 +30,7 @@ def prepare(
     NATIVE: tl.constexpr,
     ROWS: tl.constexpr,
     SPAN: tl.constexpr,
+    REORDER: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """Sorts if it has `ids` and quantises if it has `source`. The blocks that sort come first."""
@@ -61,8 +62,19 @@ def prepare(
                 tl.store(scales + rows * in_row + groups, group_scales, (rows < count) & (groups < in_row))
                 result = to_eight_bits(divide(x, group_scales[:, :, None]), Q, NATIVE).reshape(ROWS, SPAN)
             else:
-                result = _microscaled(x, Q, NATIVE)
-            tl.store(target + rows * width + columns, result, live)
+                result = x.to(tl.bfloat16) if Q == "mxfp4" else _microscaled(x, Q, NATIVE)
+            pitch = tl.cdiv(width, 256) * 256 if REORDER else width
+            result = in_decoded_order(result) if REORDER else result
+            tl.store(target + rows * pitch + columns, result, (rows < count) & (columns < pitch))
+
+
+@triton.jit
+def in_decoded_order(values: tl.tensor) -> tl.tensor:
+    """Each 256 columns in the order in which Hopper's matrix unit meets MXFP4 weights that are decoded in place.
+
+    The axes are a quad's lane, its group, the group's word, the word's half, and the nibble in that half.
+    """
+    return values.reshape(values.numel // 256, 4, 2, 4, 2, 4).permute(0, 2, 3, 5, 1, 4).reshape(values.shape)
 
 
 @triton.jit

@@ -92,6 +92,11 @@ class Projection:
         return ("x.stride0", "x.stride1") if self.is_first else ("i", "1")
 
     @property
+    def pitch(self) -> str:
+        """Of the quantised activations' rows."""
+        return f"(cdiv({self.k}, 256) * 256)" if self.kind.reordered else self.k
+
+    @property
     def rows(self) -> str:
         return self.pick("t", PAIRS)
 
@@ -111,7 +116,7 @@ class Projection:
     def args(self, out: str | None) -> list[Arg]:
         """The activations, the workspace `out`, the sizes, and the named tuples of `epilogue`."""
         kind, scale, bias = self.kind, f"{self.w}_scale", self.pick("bias1", "bias2")
-        row, column = (self.k, "1") if kind.quantises else self.source_strides
+        row, column = (self.pitch, "1") if kind.quantises else self.source_strides
         a = Arg("at", f"*{kind.a_dtype}", self.source + "_quantised" * kind.quantises)
         args = members("a", [a, *ints(wide=True, row=row, column=column)])
         args += [*pointer("out", kind.x_dtype, out), *ints("top", n=self.n, k=self.k)]
@@ -138,7 +143,9 @@ class Projection:
             spaces += [Workspace("h", f"2 * {PAIRS} * i")]
         if kind.quantises:
             spaces += [
-                Workspace(f"{self.source}_quantised", f"{DTYPE_BYTES[kind.a_dtype]} * {self.rows} * {self.k}")
+                Workspace(
+                    f"{self.source}_quantised", f"{DTYPE_BYTES[kind.a_dtype]} * {self.rows} * {self.pitch}"
+                )
             ]
         if kind.scaling in ("row", "block"):
             groups = f"cdiv({self.k}, 128)" if kind.block else 1
@@ -161,8 +168,8 @@ class Projection:
             args += [
                 *pointer("source", kind.x_dtype, self.source),
                 *pointer("given_scale", "fp32", self.pick("a1_scale", "a2_scale"), when=kind.static),
-                *pointer("target", "bf16" if kind.a else "uint8", f"{self.source}_quantised"),
-                *pointer("scales", "fp32", f"{self.source}_scales", when=not kind.a),
+                *pointer("target", "bf16" if kind.scaling == "mx" else "uint8", f"{self.source}_quantised"),
+                *pointer("scales", "fp32", f"{self.source}_scales", when=kind.scaling != "mx"),
                 *ints(count=self.rows, width=self.k),
                 *ints(wide=True, source_row=self.source_strides[0], source_column=self.source_strides[1]),
             ]
@@ -172,6 +179,7 @@ class Projection:
                 "NATIVE": kind.native,
                 "ROWS": rows,
                 "SPAN": span,
+                "REORDER": kind.reordered,
             }
         return (
             [launch(prepare, [" + ".join(blocks)], args, constants, warps=8, dependent=kind.dependent)]
