@@ -185,6 +185,17 @@ def test_a_foreign_winner_serves_where_it_was_never_registered(hollow_pack, tmp_
     assert [group.origin for group in groups(Archive(path))] == ["elsewhere", "kernelpool"]
 
 
+def test_a_foreign_candidate_races_but_does_not_serve(hollow_pack, tmp_path):
+    catalogue.enter(
+        dataclasses.replace(catalogue.find("rope.looped:dtype=bf16"), name="rope.theirs", origin="x")
+    )
+    kp.load_pack(hollow_pack(tmp_path / "p", "gfx942", [LISTED], ops=()))
+    catalogue._foreign.clear()
+    site = example_site(LISTED, MI300X)
+    assert "rope.theirs" in {kernel.name for kernel in competitors(site)}
+    assert "rope.theirs" not in {choice.kernel.name for choice in choices(site, Settings())}
+
+
 def test_a_private_pack_has_its_winners_but_not_their_sizes(hollow_pack, tmp_path):
     won = winner_of(LISTED, MI300X, 4)
     for is_private in (False, True):

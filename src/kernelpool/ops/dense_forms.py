@@ -185,6 +185,7 @@ FORMS = {
         ],
         [
             "not (dtype and is_half)",
+            "w1_layout == w2_layout and (not w1_layout or (d % 16 == 0 and i % 16 == 0))",
             "scale == 'row' or is_eight_bits",
             "scale != 'block' or q != 'int8'",
             "not static or (is_eight_bits and scale != 'block')",

@@ -67,7 +67,9 @@ def competitors(site: Site) -> list[Kernel]:
     tables = packs.tables_for(site.target.arch, site.op.name)
     if _compiles(site, tables):
         return catalogue.kernels_for(site.problem, site.target)
-    offers = (packs.Offer(pack, name, "", is_exact=True) for pack in tables for name in pack.names)
+    offers = (
+        packs.Offer(pack, name, "", is_exact=True, has_won=True) for pack in tables for name in pack.names
+    )
     found = (*(choice.kernel for choice in offered(offers, site)), *_callables(site))
     return list({kernel.name: kernel for kernel in (*catalogue.foreign(site.op.name), *found)}.values())
 
@@ -171,16 +173,16 @@ def _stored(site: Site) -> Iterator[Choice]:
 
 def offered(offers: Iterable[packs.Offer], site: Site) -> Iterator[Choice]:
     """The kernels that packs name for the call."""
-    for pack, name, reason, is_exact, _, is_settled in offers:
+    for pack, name, reason, is_exact, has_won, is_settled in offers:
+        is_proven = is_exact and has_won  # a foreign kernel serves only the problems that it was gated on
         if name not in pack:
             is_own = name.partition(":")[0].removeprefix(f"{pack.op}.") in catalogue.families(pack.op)
-            for kernel in _callables(site) if is_own else catalogue.foreign(pack.op) if is_exact else ():
+            for kernel in _callables(site) if is_own else catalogue.foreign(pack.op) if is_proven else ():
                 if kernel.name == name:
                     yield Choice(kernel, reason, is_miss=not is_settled)
         elif not first_unmet(pack.listing(name).requires, site.facts):  # which spares reading its binaries
             kernel = pack.kernel(name)
-            # A foreign kernel was gated on the problems that it won, and on no others.
-            if kernel.is_built_in or is_exact:
+            if kernel.is_built_in or is_proven:
                 yield Choice(kernel, reason, is_miss=not is_settled)
 
 

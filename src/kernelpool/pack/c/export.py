@@ -7,6 +7,7 @@ from string import Template
 from kernelpool import __version__
 from kernelpool.errors import ManifestError
 from kernelpool.manifest.matcher import MOST_KEPT_ZERO_BYTES
+from kernelpool.manifest.model import BUILT_IN
 from kernelpool.pack.c.expressions import string_of
 from kernelpool.pack.c.launches import Codes, kernel_function
 from kernelpool.pack.c.problems import Interface, word_constant
@@ -67,7 +68,14 @@ def _table(
     scope, texts = interface.scope(arch=table.arch, vendor=vendor_of(table.arch)), []
     symbols: dict[str, str] = {}
     rows = [(key, row) for key in sorted(table.keys) for row in table.rows(key)]
-    used = {*(name for _, row in rows for name in row.kernels), *(rule.kernel for rule in table.rules)}
+    # A foreign kernel that has won nothing is there to be raced, which C does not do.
+    served = [
+        (key, row, name)
+        for key, row in rows
+        for name in row.kernels
+        if name in table and (row.is_winner or table.listing(name).origin == BUILT_IN)
+    ]
+    used = {*(name for _, _, name in served), *(rule.kernel for rule in table.rules)}
     for name in (name for name in table.names if name in used):
         kernel, symbol = table.kernel(name), f"{prefix}_kernel_{len(symbols)}"
         try:
@@ -80,8 +88,7 @@ def _table(
     listed = [
         f"{{0x{int(key, 16):x}ULL, {row.size}, {row.cus}, {row.is_winner:d}, "
         f"{table.kernel(name).is_built_in:d}, {symbols[name]}}}"
-        for key, row in rows
-        for name in row.kernels
+        for key, row, name in served
         if name in symbols
     ]
     general = [f"{{{rule.most}, {symbols[rule.kernel]}}}" for rule in table.rules if rule.kernel in symbols]
