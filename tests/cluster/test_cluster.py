@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -62,6 +63,13 @@ def kill_a_node_midway(cluster, tuner, targets=1):
     assert cluster.stdout.readline() == "killed\n"
     tuner.send_signal(signal.SIGCONT)
     return finished
+
+
+def test_an_address_where_nothing_listens_is_refused(start, command):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        done = command("tune", "example", "--ray", f"127.0.0.1:{silent.getsockname()[1]}", fails=True)
+    assert "cannot join the Ray cluster" in done.stderr
 
 
 def test_a_lost_nodes_work_goes_to_another(start, capfd):

@@ -3,12 +3,14 @@
 import contextlib
 import logging
 import queue
+import socket
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from kernelpool.build.digest import hash_of
 from kernelpool.errors import KernelpoolError, KernelpoolWarning
@@ -85,8 +87,9 @@ def ray_racers(
     with contextlib.ExitStack() as stack:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Ray prints its news among our data
         try:
+            _require_listener(address)
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, RayError) as error:
             raise KernelpoolError(f"cannot join the Ray cluster at {address}: {error}") from None
         stack.callback(ray.shutdown)
         racers: list[Racer] = []
@@ -95,6 +98,13 @@ def ray_racers(
         if not racers:
             raise KernelpoolError(f"no worker of the Ray cluster at {address} could start")
         yield racers
+
+
+def _require_listener(address: str) -> None:
+    """Ray itself would go on trying a mistyped address for many minutes."""
+    parts = urlsplit(address if "//" in address else f"//{address}")
+    if parts.port:
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
 
 
 def _start_hosts(most: int | None, time_limit: float) -> list[Any]:
