@@ -25,7 +25,7 @@ from kernelpool.kernels.fused_moe.routing import rows_at
 
 @gluon.jit
 def slab_rows(job: Job, column: gl.tensor, slab: int, like: gl.tensor, GATING: gl.constexpr) -> gl.tensor:
-    """The weights' rows of a slab as a column in the layout of `like`. The last stands in for any beyond it."""
+    """A slab's weight rows, as a column in the layout of `like`. The last stands in for any beyond it."""
     columns = gl.minimum(column + gl.arange(0, SLAB, gl.SliceLayout(1, like.type.layout)), job.n - 1)
     return weight_rows(columns, slab, job.n, GATING)[:, None]
 

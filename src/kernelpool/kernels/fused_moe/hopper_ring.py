@@ -15,6 +15,8 @@ from kernelpool.kernels.fused_moe.routing import locate, rows_at
 
 SLAB = gl.constexpr(64)  # the weight rows of one wgmma
 CONSUMERS = gl.constexpr(2)
+# Triton 3.6 has the longer name.
+_copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 class Ring(NamedTuple):
@@ -226,9 +228,7 @@ def load(
             )
             for part in gl.static_range(len(ring.parts)):
                 target = ring.parts[part].index(ring.firsts[part] + stage)
-                async_copy.async_copy_global_to_shared(
-                    target, a.at + (step * BK + depth + starts[part]), starts[part] >= 0
-                )
+                _copy_async(target, a.at + (step * BK + depth + starts[part]), starts[part] >= 0)
             ptx.arrive_after_copies(full(ring, stage))
             stage, phase = advance(ring, stage, phase)
     ptx.finish_copies()

@@ -70,7 +70,7 @@ def prepare(
 
 @triton.jit
 def in_decoded_order(values: tl.tensor) -> tl.tensor:
-    """Each 256 columns in the order in which Hopper's matrix unit meets MXFP4 weights that are decoded in place.
+    """Each 256 columns in the order in which wgmma meets MXFP4 weights that are decoded where they lie.
 
     The axes are a quad's lane, its group, the group's word, the word's half, and the nibble in that half.
     """
