@@ -43,7 +43,8 @@ def gemm_a8w8_bpreshuffle(x, w, x_scale, w_scale, bias=None, dtype=None):
 
 def gemm_a8w8_blockscale(x, w, x_scale, w_scale, dtype=None):
     (n, k), spread = w.shape, lambda scale: scale.repeat_interleave(128, 1)[:, : w.shape[1]]
-    return ((x.double() * spread(x_scale)) @ (w.double() * spread(w_scale).repeat_interleave(128, 0)[:n]).T).to(dtype)
+    weight = w.double() * spread(w_scale).repeat_interleave(128, 0)[:n]
+    return ((x.double() * spread(x_scale)) @ weight.T).to(dtype)
 
 def gemm_a8w8_blockscale_bpreshuffle(x, w, x_scale, w_scale, dtype=None):
     return gemm_a8w8_blockscale(x, plain(w), x_scale.view(-1, len(x)).T, w_scale, dtype)

@@ -1,4 +1,4 @@
-"""`custom.config`, on kernels of our own, and on hipBLASLt's where KERNELPOOL_TEST_TENSILE names its CustomKernels."""
+"""`custom.config`, on our own kernels, and on hipBLASLt's if KERNELPOOL_TEST_TENSILE names their folder."""
 
 import os
 import random
@@ -25,8 +25,8 @@ HALF_TN = {
     "TransposeB": False,
 }
 PLAIN = (
-    "DebugPattern Padding:uint64 AddressD AddressA AddressB Alpha:float16 Beta:float32 SizeFree0 SizeSum StrideA0Bytes "
-    "StrideB0 StrideD0 DebugPattern StrideA1:int64 StrideB1:int64 StrideD1:int64"
+    "DebugPattern Padding:uint64 AddressD AddressA AddressB Alpha:float16 Beta:float32 SizeFree0 SizeSum "
+    "StrideA0Bytes StrideB0 StrideD0 DebugPattern StrideA1:int64 StrideB1:int64 StrideD1:int64"
 )
 AITER_HEAD = "AddressD AddressC AddressB AddressA Alpha Beta"
 AITER, TENSILE = (os.environ.get(f"KERNELPOOL_TEST_{name}") for name in ("AITER", "TENSILE"))

@@ -1,4 +1,4 @@
-"""What the commands that run a kernel take: a name in the pool, or a file or folder that describes kernels."""
+"""What the commands that run a kernel take: a name in the pool, or a path that describes kernels."""
 
 import os
 from pathlib import Path

@@ -49,11 +49,9 @@ def add(
         write_atomically(path.resolve(), content.encode(errors="surrogateescape"))
     elif not path.is_dir() and not files.load(path, is_named=True):
         manifest = path.with_name(f"{path.stem}.kernel.yaml")
-        if not manifest.exists():
-            if not _draft(
-                path, manifest, op, entry, dry_run, origin=origin, repository=repository, version=version
-            ):
-                return None
+        provenance = {"origin": origin, "repository": repository, "version": version}
+        if not (manifest.exists() or _draft(path, manifest, op, entry, dry_run, provenance)):
+            return None
         path = manifest
     report = validate.validate([path])
     others = discovery.discover().places
@@ -71,9 +69,7 @@ def add(
     if not dry_run:
         links.link(path)
     print("\n".join(sound))
-    note(
-        f"{len(sound)} {'would be' if dry_run else 'were'} entered. `kernelpool kernel run` tries them, and `kernelpool tune` races them."
-    )
+    note(f"{len(sound)} {'would be' if dry_run else 'were'} entered; `kernelpool kernel run` tries them.")
 
 
 @app.command(epilog="Example: kernelpool kernel remove gemv.kernel.yaml")
@@ -101,6 +97,7 @@ def validate_command(
     if as_json:
         print_json({"sound": report.sound, "errors": report.errors, "warnings": report.warnings})
     else:
+        counts = f"errors: {len(report.errors)}, warnings: {len(report.warnings)}"
         lines = [
             *(f"error: {each}" for each in report.errors),
             *(f"warning: {each}" for each in report.warnings),
@@ -109,7 +106,7 @@ def validate_command(
             "\n".join(
                 [
                     *lines,
-                    f"sound kernels: {len(report.sound)}, errors: {len(report.errors)}, warnings: {len(report.warnings)}",
+                    f"sound kernels: {len(report.sound)}, {counts}",
                 ]
             )
         )
@@ -160,15 +157,21 @@ def run(
     as_json: JsonFlag = False,
 ) -> None:
     """Put kernels through the gate, on the GPU or the emulator, at the edges of the sizes that they claim."""
+    from kernelpool.foreign.proving import NotTried
+
     rows = []
     for each in kernels_named(kernel):
-        own = _gated(each, target, shape or [], arguments)
+        try:
+            own = _gated(each, target, shape or [], arguments)
+        except NotTried as error:
+            note(str(error))
+            continue
         rows += own
         if not as_json:
             _print_trials(own)
     if as_json:
         print_json(rows)
-    raise typer.Exit(any(row["verdict"] != "passed" for row in rows))
+    raise typer.Exit(not rows or any(row["verdict"] != "passed" for row in rows))
 
 
 @app.command(epilog="Example: kernelpool kernel schema > manifest.schema.json")
@@ -179,7 +182,9 @@ def schema() -> None:
     print_json(json_schema())
 
 
-def _draft(path: Path, manifest: Path, op: str, entry: str, dry_run: bool, **provenance: str) -> bool:
+def _draft(
+    path: Path, manifest: Path, op: str, entry: str, dry_run: bool, provenance: dict[str, str]
+) -> bool:
     """Whether the draft was written and is complete."""
     from kernelpool.foreign.document import TODO
     from kernelpool.foreign.draft import draft

@@ -18,8 +18,8 @@ def register(
 ) -> list[str]:
     """Enter kernels in this process's pool, and return their names.
 
-    `kernel` is a file that describes kernels or a folder of them; a manifest as a mapping; or a Python, Triton or
-    Gluon function, with the manifest's fields as keywords: `register(my_linear, op="gemm")`.
+    `kernel` is a file that describes kernels or a folder of them; a manifest as a mapping; or a Python,
+    Triton or Gluon function, with the manifest's fields as keywords: `register(my_linear, op="gemm")`.
     In a folder, what is broken costs a warning and the rest is entered.
     """
     from kernelpool.runtime.settings import forget_plans

@@ -137,7 +137,10 @@ def _kernel(index: Path, family: _Family, row: Row) -> Manifest:
 
     requires = [f"arch == {code.arch!r}", *family.requires, f"n % {int(tile[1])} == 0"]
     requires += ["w_layout == 'shuffled'"] if cells.get("bpreshuffle") == "1" else []
-    requires += ["out.dtype == 'bf16'"] if path.name.startswith("bf16gemm_bf16") else []
+    # The `clean` kernels write fp32 only by way of their semaphore and atomics.
+    is_narrow = path.stem.startswith("bf16gemm_bf16") or path.stem.endswith("_clean")
+    requires += ["out.dtype == 'bf16'"] if is_narrow else []
+    requires += [f"m % {int(tile[0])} == 0"] if "noBpreShuffle" in path.name else []  # it bounds no store
     mentioned = set().union(*map(conditions.names_in, requires), ["bias"] if cells.get("bias") == "1" else [])
     tensors = [
         arg.value

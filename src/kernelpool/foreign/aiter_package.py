@@ -30,7 +30,7 @@ def kernels() -> list[Kernel]:
         "",
     )
     shuffled_mxfp4 = " and ".join(f"{name}_layout == 'shuffled'" for name in ("w", "x_scale", "w_scale"))
-    table = {
+    table: dict[str, tuple[Any, ...]] = {
         "gemm.aiter": (_gemm, *_PLAIN, "dtype in ('bf16', 'fp16')"),
         "a8w8.aiter": (_a8w8, *_PLAIN, f"q == 'int8' or {_NATIVE_FP8}", _ROW_SCALES, _HALF_OUT),
         "a8w8.aiter_shuffled": (

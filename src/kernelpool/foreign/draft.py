@@ -91,9 +91,8 @@ def draft(path: Path, manifest: Path, op: str, entry: str, provenance: dict[str,
     ]
     for each in parameters:
         padding = f", padding: {each.padding}" if each.padding else ""
-        lines.append(
-            f"  - {{name: {json.dumps(each.name)}, type: {json.dumps(each.type)}, value: {_guess(each, op)}{padding}}}"
-        )
+        head = f"name: {json.dumps(each.name)}, type: {json.dumps(each.type)}"
+        lines.append(f"  - {{{head}, value: {_guess(each, op)}{padding}}}")
     return "\n".join([*lines, ""])
 
 

@@ -87,8 +87,8 @@ class _Search:
 
     def variants(self, usual: Problem) -> Iterator[Problem]:
         for name in [name for name in self.fields if name not in self.sizes]:
-            others = [value for value in self.allowed[name][:8] if value != getattr(usual, name)]
-            yield from itertools.islice(self._with(usual, name, others), 1)
+            others = (each for each in self._with(usual, name, self.allowed[name][:8]) if each != usual)
+            yield from itertools.islice(others, 1)
 
     def _with(self, problem: Problem, name: str, values: list[Any]) -> Iterator[Problem]:
         return filter(None, (self._accepted(problem.values | {name: value}) for value in values))

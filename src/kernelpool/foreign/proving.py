@@ -38,6 +38,10 @@ COMMON_ARCHS = (
 )
 
 
+class NotTried(KernelpoolError):
+    """The kernel does not claim the problem, or there is nothing here to run it on."""
+
+
 def claims(kernel: Kernel, arch: str) -> bool:
     """Whether the kernel's conditions on the chip alone hold."""
     facts = {"arch": arch, "vendor": vendor_of(arch)}
@@ -67,9 +71,7 @@ def device_for(kernel: Kernel, target: str | None) -> Device:
     arch = target or next(iter(usual_archs(kernel)), "")
     if not arch or vendor_of(arch) == "nvidia":
         wanted = f"an {arch} GPU" if arch else "a GPU that it accepts"
-        raise KernelpoolError(
-            f"{kernel.name} needs {wanted}, and only AMD GPUs are emulated; nothing was run"
-        )
+        raise NotTried(f"{kernel.name} needs {wanted}, and only AMD GPUs are emulated; nothing was run")
     return emulated_device(arch)
 
 
@@ -78,9 +80,9 @@ def problems_for(kernel: Kernel, target: Target, shapes: Sequence[str]) -> list[
     problems = [parse_problem(kernel.op, shape).native(target) for shape in shapes]
     for problem in problems:
         if cause := refusal(kernel, example_site(problem, target).facts):
-            raise KernelpoolError(f"{kernel.name} does not accept {problem} on {target.arch}: it {cause}")
+            raise NotTried(f"{kernel.name} does not accept {problem} on {target.arch}: it {cause}")
     if not (problems := problems or edge_problems(kernel, target)):
-        raise KernelpoolError(
+        raise NotTried(
             f"no problem was found that {kernel.name} accepts on {target.arch}; give one by --shape"
         )
     return problems

@@ -50,7 +50,8 @@ def parse(text: str, name: str, first_line: int = 1) -> Text:
                     if depth > MOST_DEPTH
                     else 'aliases are not allowed; quote a type such as "*bf16"'
                 )
-                raise yaml.MarkedYAMLError(problem=fault, problem_mark=event.start_mark)
+                line = first_line + (event.start_mark.line if event.start_mark else 0)
+                raise ManifestError(f"{name}:{line}: {fault}")
         root = loader.get_single_node()
         result = Text(None, name, {(): first_line}, [])
         _note_lines(root, (), result, first_line)

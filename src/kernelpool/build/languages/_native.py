@@ -98,9 +98,7 @@ def _launch_faults(launch: Launch, binary: Binary) -> list[str]:
     elif isinstance(required, list | tuple) and block != tuple(required):
         faults.append(f"the block is {block}, and the kernel was compiled for {tuple(required)}")
     if launch.shared < 0 or static + launch.shared > shared_limit(arch):
-        faults.append(
-            f"{static} static and {launch.shared} dynamic bytes of shared memory do not fit {shared_limit(arch)}"
-        )
+        faults.append(f"{static} + {launch.shared} bytes of shared memory do not fit {shared_limit(arch)}")
     if vendor_of(arch) == "amd" and (launch.cluster or launch.dependent):
         faults.append("AMD GPUs have no clusters and no dependent launch")
     return faults

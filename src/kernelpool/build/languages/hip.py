@@ -26,7 +26,8 @@ _PRELUDE = """
 #define __forceinline__ inline __attribute__((always_inline))
 #define __launch_bounds__(threads, ...) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 struct dim3 { unsigned x, y, z; };
-#define KERNELPOOL_XYZ(f) (dim3{__builtin_amdgcn_##f##_x(), __builtin_amdgcn_##f##_y(), __builtin_amdgcn_##f##_z()})
+#define KERNELPOOL_XYZ(f) \\
+  (dim3{__builtin_amdgcn_##f##_x(), __builtin_amdgcn_##f##_y(), __builtin_amdgcn_##f##_z()})
 #define threadIdx KERNELPOOL_XYZ(workitem_id)
 #define blockIdx KERNELPOOL_XYZ(workgroup_id)
 #define blockDim KERNELPOOL_XYZ(workgroup_size)
@@ -77,6 +78,6 @@ def _compiler() -> Path | None:
     search = os.pathsep.join([str(rocm / "bin"), os.environ.get("PATH", "")])
     roots = [rocm, *map(Path, (torch and torch.submodule_search_locations) or ())]
     libraries = (path for root in roots for path in sorted(root.glob("lib/libhiprtc.so*")))
-    clangs = (found for name in _CLANGS if (found := shutil.which(name, path=search)))
+    clangs = filter(None, (shutil.which(name, path=search) for name in _CLANGS))
     found = shutil.which("hipcc", path=search) or next(libraries, None) or next(clangs, None)
     return Path(found) if found else None

@@ -1,4 +1,4 @@
-"""A `custom.config` block, with what Tensile's own kernels leave to their name and argument names filled in."""
+"""A `custom.config` block, completed from the names of Tensile's own kernels and of their arguments."""
 
 import re
 from dataclasses import dataclass
@@ -70,7 +70,8 @@ class Config:
     def problem(self, kind: type[T], field: str, default: T | None = None) -> T:
         if not self.has("ProblemType") and (named := _NAMED_PROBLEM.search(self.name)):
             fields: dict[str, Any] = {"TransposeA": named[1] == "lik", "TransposeB": named[2] == "jlk"}
-            default = (fields | {"DataType": named[3], "DestDataType": named[4]}).get(field, default)
+            fields |= {"DataType": named[3], "DestDataType": named[4]}
+            default = fields.get(field, default)
         return self.get(kind, "ProblemType", field, default=default)
 
     @property

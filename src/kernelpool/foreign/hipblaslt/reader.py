@@ -111,7 +111,7 @@ def _arguments(launching: Launching) -> tuple[Arg, ...]:
 
 
 def _with_header(launching: Launching) -> Iterator[Slot]:
-    """`InternalArgs` writes all of the header's words, after which those that name one of them add nothing."""
+    """`InternalArgs` writes the whole header, after which the semantics of its other words add nothing."""
     is_written = False
     for slot in launching.slots:
         if slot.semantic == "InternalArgs":
@@ -157,15 +157,13 @@ def _requires(config: Config, launching: Launching, launches: list[Launch]) -> l
         if not {"x_scale", "w_scale"} <= tensors:
             raise config.fault("8-bit inputs need AddressScaleA and AddressScaleB", "ProblemType", "DataType")
         by_row = config.problem(str, "UseScaleAB", "Scalar") == "Vector"
-        requires.append(
-            f"b == 1 and x_scale.span == {'4 * m' if by_row else 4} and w_scale.span == {'4 * n' if by_row else 4}"
-        )
+        x_scales, w_scales = ("m", "n") if by_row else ("1", "1")
+        requires.append(f"b == 1 and x_scale.span == 4 * {x_scales} and w_scale.span == 4 * {w_scales}")
         tensors, features = tensors - {"x_scale", "w_scale"}, ["per_tensor"]
     for name, rows in (("x", "m"), ("w", "n")):
         if name in launching.transposed:
-            requires.append(
-                f"{name}.stride1 == 1 and {name}.stride2 == {rows} and (b == 1 or {name}.stride0 == {rows} * k)"
-            )
+            requires.append(f"{name}.stride1 == 1 and {name}.stride2 == {rows}")
+            requires.append(f"b == 1 or {name}.stride0 == {rows} * k")
             requires += [f"{name}.align % 16 == 0", f"{name}.span < 1 << 31"]
             tensors.discard(name)
     # Configs say `Batched: True` of kernels that have no way to tell batches apart.

@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def sum_splits(partials, out, count, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
+def sum_splits(
+    partials: tl.tensor, out: tl.tensor, count: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     # partials: [SPLITS, count] fp32; out: [count]
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -184,13 +184,13 @@ class Launching:
         tiles, steps, blocks = f"({self._tiles})", self._steps, self._blocks
         # Each block takes an even share of these tiles' steps, and then whole tiles.
         shared = f"min({blocks} + {tiles} % {blocks}, {tiles})"
-        if self.config.get(int, "StreamK", default=2) == 1:
-            shared = tiles
         values = {"TotalIters": f"{tiles} * {steps}", "SKGrid": blocks, "SKTilesAndSplit": shared}
         values |= {
             "SKItersPerWG": f"{shared} * {steps} // {blocks}",
             "SKExtraIters": f"{shared} * {steps} % {blocks}",
         }
+        if "SKTilesAndSplit" not in self.semantics:  # the plainest form shares out every tile's steps
+            values["SKItersPerWG"] = f"cdiv({tiles} * {steps}, {blocks})"
         row = f"cdiv(n, {self.tile[0]})"
         plane = f"{row} * cdiv(m, {self.tile[1]})"
         for name, divisor in (
@@ -211,7 +211,7 @@ class Launching:
             "D": "n",
         }
         whole = {"A": "n * k", "B": "m * k", "C": "m * n", "D": "m * n"}
-        values = {}
+        values: dict[str, str] = {}
         for name, step in leading.items():
             dtype = self.dtype if name in "AB" else "fp32" if self.splits > 1 else self.out
             in_bytes = f"{step} // 2" if dtype == "mxfp4" else f"{step} * {DTYPE_BYTES[dtype]}"
