@@ -17,6 +17,7 @@ from kernelpool.runtime.site import alignment, span
 from kernelpool.tuner.guarded import bits
 
 ROTATED_BYTES = 150_000_000
+_MOST_ROTATED_BYTES = 2_000_000_000
 Sample = Callable[[], float]  # measures once more, and gives the microseconds of one call
 
 
@@ -28,8 +29,9 @@ class Timer:
         # Only the number of calls in a sample depends on this guess at the fastest GPU's time.
         guess_us = 2 + max(problem.traffic / 3e6, problem.flops / 1e9)
         self._count = max(2, round(sample_us / guess_us)) if device.is_gpu else 1
-        touched = min(problem.traffic, sum(span(tensor) for tensor in call.tensors if tensor is not None))
-        copies = min(self._count, math.ceil(_rotated_bytes(device) / max(touched, 1)))
+        held = max(sum(span(tensor) for tensor in call.tensors if tensor is not None), 1)
+        least = math.ceil(_rotated_bytes(device) / min(problem.traffic, held))
+        copies = min(self._count, max(least, _spare_bytes(device) // held))
         columns = [[None] * copies if tensor is None else _copies(tensor, copies) for tensor in call.tensors]
         self.calls = [Call(tensors, call.options) for tensors in zip(*columns, strict=True)]
 
@@ -98,6 +100,17 @@ def _fixtures(device: Device) -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph, 
 def _rotated_bytes(device: Device) -> int:
     # Instinct cards have a 256 MB cache behind L2.
     return 4 * ROTATED_BYTES if device.target.vendor == "amd" else ROTATED_BYTES
+
+
+def _spare_bytes(device: Device) -> int:
+    """Room for more copies. Loads marked evict-first leave other lines in L2 through a short rotation."""
+    if not device.is_gpu:
+        return 0
+    return min(_MOST_ROTATED_BYTES, (torch.cuda.mem_get_info()[0] + _cached_bytes()) // 8)
+
+
+def _cached_bytes() -> int:
+    return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def _copies(tensor: Tensor, count: int) -> list[Tensor]:
