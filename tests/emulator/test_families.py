@@ -15,13 +15,14 @@ from kernelpool.runtime.amd_identity import target_named
 from kernelpool.runtime.op import op_named
 from kernelpool.runtime.settings import is_set
 from kernelpool.runtime.site import example_site
-from kernelpool.target import AMD_ARCHS
+from kernelpool.target import AMD_ARCHS, Target
 from kernelpool.tuner.gate import Gate
 
 FAMILIES = [
     pytest.param(op, family, arch, id=f"{op}.{family}-{arch}")
     for op in problem_types()
     for family in catalogue.families(op)
+    if not catalogue.runs_on(op, family, Target("cpu", "", 1))  # those are callables
     for arch in AMD_ARCHS
     if catalogue.runs_on(op, family, target_named(arch)) and (arch != "gfx90a" or op == "gemm")
 ]
