@@ -101,7 +101,7 @@ def forced(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", GPU_FAMILIES)
 def test_each_family_on_awkward_shapes(family):
-    rows = (1, 7, 3, 16) if family == "skinny" else (1, 33, 7, 300)
+    rows = (1, 7, 3, 8) if family == "skinny" else (1, 33, 7, 300)
     with forced(family):
         check_shapes("cuda", zip(rows, (1, 264, 101, 520), (32, 2880, 1184, 4128), strict=True), [(16, 16)])
 

@@ -176,7 +176,7 @@ def hopper_mxfp4(
         for turn in range(gl.minimum(G.stages, rounds)):
             ring.fill(maps, (w_row, x_row), tiles_m == 1, turn * G.parts + team, step + turn * G.parts, G)
     running = warpgroup_mma_init(gl.full([G.parts * G.bn, G.bm], 0.0, gl.float32, MMA))
-    stage, parity, spent, spent_parity = team, gl.to_tensor(0), team, gl.to_tensor(0)
+    stage, parity = team, gl.to_tensor(0)
     # There is always a round. Given a loop that might not run at all, ptxas would serialise each wgmma.
     done, has_round = gl.to_tensor(0), gl.to_tensor(True)
     while has_round:
@@ -184,6 +184,7 @@ def hopper_mxfp4(
         scales = _load_scales(scale_rows, step + G.parts, groups, G)
         # A stage that no later step needs is not released, so that no block signals one that has ended.
         refills = (done > 0) & (done + (G.stages - 1) < rounds)
+        spent = gl.where(stage < G.parts, stage + (G.stages - 1) * G.parts, stage - G.parts)
         ptx.wait(ring.full(stage, G), parity)
         words = ring.load_words(stage, offset, 0, G)
         for chunk in gl.static_range(CHUNKS):
@@ -194,11 +195,10 @@ def hopper_mxfp4(
             right = x_tiles.index(stage * CHUNKS + chunk).permute((1, 0))
             running = warpgroup_mma(left, right, running, is_async=True)
             running = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(running,)))
-            if chunk == 0:
-                if refills:
-                    ptx.arrive_as_warp(ring.empty(spent, G), gl.to_tensor(0), G.share)
+            if chunk == 0 and refills:
+                ptx.arrive_as_warp(ring.empty(spent, G), gl.to_tensor(0), G.share)
         if refills & is_loader:
-            ptx.wait(ring.empty(spent, G), spent_parity)
+            ptx.wait(ring.empty(spent, G), parity ^ (stage < G.parts).to(gl.int32))
             ring.fill(maps, (w_row, x_row), tiles_m == 1, spent, step + (G.stages - 1) * G.parts, G)
         if G.run:
             for piece in gl.static_range(8 * G.bk // G.run):
@@ -214,7 +214,6 @@ def hopper_mxfp4(
                     (w + ahead_row * w_stride0 + column, size),
                 )
         wraps = stage >= (G.stages - 1) * G.parts
-        spent, spent_parity = stage, parity
         stage, parity = gl.where(wraps, team, stage + G.parts), parity ^ wraps.to(gl.int32)
         step += G.parts
         done += 1

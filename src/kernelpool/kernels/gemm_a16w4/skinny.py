@@ -228,6 +228,6 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
         return
     common = {"dependent": int(has_dependent_launch(target)), **Operands.of(problem).parameters}
     bm = 8 if problem.m <= 8 else 16
-    for bn, parts, warps in ((32, 8, 8), (16, 8, 8), (64, 8, 8), (32, 16, 16)):
-        for early in (0, 1024, 4096) if bn == 32 and warps == 8 else (1024,):
+    for bn, parts, warps in ((16, 8, 8), (32, 8, 8), (16, 4, 4)):
+        for early in (1024, 512, 2048, 4096) if bn == 16 else (1024,):
             yield {"bm": bm, "bn": bn, "parts": parts, "warps": warps, "early": early, **common}
