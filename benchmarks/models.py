@@ -17,7 +17,7 @@ import kernelpool as kp
 from kernelpool.shapes import bundled, format_problems
 
 BATCH, CONTEXT, LAYERS = 32, 128, 8
-SAMPLES, CALLS = 7, 3
+SAMPLES, CALLS = 21, 2
 
 
 def vision(name, device):
@@ -76,7 +76,7 @@ MODELS = {
     "convnext_tiny": vision,
     "qwen3-8b": decoder,
     "qwen3-1.7b": decoder,
-    "qwen3-1.7b-fused-norms": decoder_with_fused_norms,
+    "qwen3-8b-fused-norms": decoder_with_fused_norms,
 }
 
 

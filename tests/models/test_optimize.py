@@ -74,6 +74,15 @@ def test_where_the_vendor_wins_later_calls_go_straight_to_it(pooled):
     assert len(pooled) == 4
 
 
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_warm_convolutions_follow_their_layers_options(monkeypatch, batch):
+    monkeypatch.setattr("kernelpool.models.routes.is_served_by_vendor", lambda site: False)
+    layer, x = nn.Conv2d(2, 4, 3, padding=1), torch.randn(*batch, 2, 7, 7)
+    kp.optimize(layer)
+    for layer.stride in ((1, 1), (1, 1), (2, 1), (2, 1), [1, 2]):
+        torch.testing.assert_close(layer(x), nn.Conv2d.forward(layer, x))
+
+
 def test_tied_weights_hooks_and_new_weights_are_honoured():
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
     model[1].weight = model[0].weight

@@ -9,6 +9,7 @@ from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
+from kernelpool.dispatch import dispatcher
 from kernelpool.dispatch.explain import intercept
 from kernelpool.ops.conv2d import conv2d
 from kernelpool.ops.gemm import gemm
@@ -49,21 +50,22 @@ class Route:
             weight, bias = layer._parameters["weight"], layer._parameters["bias"]
         except KeyError:  # pruned or parametrised
             weight, bias = layer.weight, layer.bias
+        options = self.options()
         if _is_for_torch(input, weight):
-            return self.vendor(input, weight, bias, *self.options())
-        # Either function is right for any call, so the key need only tell most of them apart.
-        key = (
-            self.kind,
-            input.shape,
-            input.dtype,
-            input.is_cuda,
-            input.is_contiguous(),
-            _is_any_autocast_enabled(),
-        )
-        function = local.plans.get(key)
+            return self.vendor(input, weight, bias, *options)
+        # Both choices are right for any tensors, so the key need only tell most of those apart.
+        layout = (input.shape, input.dtype, input.is_cuda, input.is_contiguous(), _is_any_autocast_enabled())
+        try:
+            function = local.plans.get(key := (self.kind, options, layout))
+        except TypeError:  # an option that was set to a list
+            return self.pool(input, weight, bias, *options)
         if function is None:
-            return self._decide(key, (input, weight, bias, *self.options()))
-        return function(input, weight, bias, *self.options())
+            return self._decide(key, (input, weight, bias, *options))
+        return function(input, weight, bias, *options)
+
+    def shortcut(self, site: Site, input: Tensor) -> Callable[..., Tensor]:
+        """The pool's op, for later calls with the same options."""
+        return self.pool
 
     def _decide(self, key: tuple[Any, ...], arguments: tuple[Any, ...]) -> Tensor:
         """The decision lies among the plans, so that a new winner or `force` reopens it."""
@@ -71,7 +73,7 @@ class Route:
             result, function = self.vendor(*arguments), self.vendor
         else:
             result = self.pool(*arguments)  # first, because this call logs the miss, or tunes
-            function = self.vendor if is_served_by_vendor(site) else self.pool
+            function = self.vendor if is_served_by_vendor(site) else self.shortcut(site, arguments[0])
         if not (local.settings.tuning and arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             local.plans[key] = function
         return result
@@ -109,6 +111,13 @@ class ConvRoute(Route):
     def options(self) -> tuple[Any, ...]:
         layer = self.layer
         return layer.stride, layer.padding, layer.dilation, layer.groups
+
+    def shortcut(self, site: Site, input: Tensor) -> Callable[..., Tensor]:
+        """Without checking the options again, which would make an eager layer slower than torch's."""
+        dispatch, options = dispatcher(site.op), site.options
+        return (
+            (lambda x, w, bias, *_: dispatch((x, w, bias, None), options)) if input.ndim == 4 else self.pool
+        )
 
 
 def is_served_by_vendor(site: Site) -> bool:

@@ -57,11 +57,11 @@ def lookup(target: Target, problem: Problem) -> Winner | None:
 def around(target: Target, problem: Problem) -> list[Winner]:
     """The winners of this problem and of nearby ones, the nearest first."""
     fixed, size = split(problem)
-    alike = f"SELECT {_COLUMNS} FROM winners WHERE target = ?1 AND op = ?2 AND fixed = ?3 AND elastic"
+    alike = f"SELECT {_COLUMNS} FROM winners WHERE target = ? AND op = ? AND fixed = ? AND elastic"
     rows = database.read(
-        f"SELECT * FROM ({alike} >= ?4 ORDER BY elastic LIMIT ?5) UNION ALL "
-        f"SELECT * FROM ({alike} < ?4 ORDER BY elastic DESC LIMIT ?5)",
-        *(str(target), problem.op, fixed, size, _MOST_NEIGHBOURS),
+        f"SELECT * FROM ({alike} >= ? ORDER BY elastic LIMIT ?) UNION ALL "
+        f"SELECT * FROM ({alike} < ? ORDER BY elastic DESC LIMIT ?)",
+        *(str(target), problem.op, fixed, size, _MOST_NEIGHBOURS) * 2,
     )
     return nearest([*map(_winner, rows), *(w for w in _unsaved if w.target == target)], problem)
 
