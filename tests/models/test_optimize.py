@@ -138,6 +138,7 @@ def test_computed_weights_are_computed(change, pooled):
         (torch.ones(2, 6, 3).mT, torch.float64),
         (torch.ones(2, 6), torch.complex64),
         (torch.eye(6).to_sparse(), torch.float32),
+        (torch.eye(6).to_sparse_csr(), torch.float32),
     ],
 )
 def test_whatever_torch_takes_is_taken(x, dtype):

@@ -130,6 +130,6 @@ def _is_for_torch(input: Tensor, weight: Tensor) -> bool:
         type(input) not in _PLAIN
         or type(weight) not in _PLAIN
         or input.is_nested
-        or input.is_sparse
+        or input.layout != torch.strided
         or (is_grad_enabled() and (weight.requires_grad or input.requires_grad))
     )
