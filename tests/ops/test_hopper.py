@@ -25,7 +25,7 @@ CASES = [
     ("a8w8", "per_tensor=x", Tiling(128, 128, 2, split=3, share_w=2)),
     ("blockscale", "", Tiling(256, 128, 2, share_x=2, buffers=4)),
     ("blockscale", "out=fp32 column_scales=1", Tiling(192, 128, 3, share_w=2, buffers=2)),
-    ("blockscale", "out=fp16", Tiling(64, 192, swap=1, share_x=4, resident=2, buffers=1, crowd=2)),
+    ("blockscale", "out=fp16", Tiling(64, 192, swap=1, share_x=4, resident=2, buffers=1)),
     ("gemm", "out=fp32 bias=1", Tiling(128, 256, 2, share_w=2, buffers=2, ahead=4)),
     ("gemm", "dtype=fp16", Tiling(16, 128, 2, swap=1, resident=2, ahead=4, early=1, once=1)),
 ]

@@ -28,37 +28,25 @@ def piece_layout(width: int, bk: int) -> Any:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, bk // 4])
 
 
-@gluon.constexpr_function
-def top(piece: int, G: Any) -> int:
-    """A piece's first row in the tile, as wgmma sees it: in a swapped tiling, a row of w."""
-    return piece // int(G.across) * 64
-
-
-@gluon.constexpr_function
-def edge(piece: int, G: Any) -> int:
-    """Its first column."""
-    return piece % int(G.across) * int(G.width)
-
-
 @gluon.jit
 def along(vector: gl.tensor, PIECE: gl.constexpr, IS_ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
     """From fp32 values in shared memory, those for a piece's rows or else its columns."""
     if IS_ROWS:
         rows = gl.arange(0, 64, gl.SliceLayout(1, piece_layout(G.width, G.bk)))
-        return ptx.read(vector + 4 * top(PIECE, G) + 4 * rows, 2, 1)[:, None]
+        return ptx.read(vector + 256 * PIECE + 4 * rows, 2, 1)[:, None]
     else:
         columns = gl.arange(0, G.width, gl.SliceLayout(0, piece_layout(G.width, G.bk)))
-        return ptx.read(vector + 4 * edge(PIECE, G) + 4 * columns, G.width // 4, 2)[None, :]
+        return ptx.read(vector + 4 * columns, G.width // 4, 2)[None, :]
 
 
 @gluon.jit
-def apply_factors(pieces: gl.tuple, parity: gl.tensor, FIRST: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def apply_factors(pieces: gl.tuple, turn: gl.tensor, FIRST: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """The row scales and the bias. Only the first part of a split adds the bias."""
     if G.block_scales or not G.slot_bytes:
         return pieces
     else:
-        ptx.wait(schedule.full(G.stages, G), parity)
-        slot = schedule.factors(0, G)
+        schedule.await_factors(turn, G)
+        slot = schedule.slot_of(turn, G)[0]
         finished: gl.tuple = ()
         for wave in gl.static_range(G.waves):
             piece = pieces[wave].to(gl.float32)
@@ -69,7 +57,7 @@ def apply_factors(pieces: gl.tuple, parity: gl.tensor, FIRST: gl.constexpr, G: g
                 bias = along(slot + G.slot_bytes - 4 * G.bn, FIRST + wave, G.swap, G)
                 piece += gl.where(schedule.part(G) == 0, bias, 0.0)
             finished += (piece,)
-        ptx.arrive(schedule.empty(G.stages, G))
+        schedule.release_factors(turn, G)
         return finished
 
 
@@ -106,8 +94,8 @@ def store_by_tma(
         fence_async_shared()
         debug_barrier()
         for index in gl.static_range(start, start + group):
-            row = top(FIRST + index * G.chunk // G.width, G)
-            column = edge(FIRST + index * G.chunk // G.width, G) + index * G.chunk % G.width
+            row = 64 * (FIRST + index * G.chunk // G.width)
+            column = index * G.chunk % G.width
             place = [batch, x_row + (column if G.swap else row), w_row + (row if G.swap else column)]
             _async_store(output.descriptor, place, output.boxes.index(first + index % G.buffers))
 
@@ -121,7 +109,7 @@ def sum_and_store(
     column_bytes: gl.constexpr = 4 * G.pitch if G.swap else 4
     ptx.sync_threads(128 * G.consumers)
     for wave in gl.static_range(G.waves):
-        start = ptx.shared_start() + top(FIRST + wave, G) * row_bytes + edge(FIRST + wave, G) * column_bytes
+        start = ptx.shared_start() + 64 * (FIRST + wave) * row_bytes
         ptx.write_piece(start, pieces[wave], row_bytes, column_bytes)
     if G.split == 1:
         ptx.sync_threads(128 * G.consumers)

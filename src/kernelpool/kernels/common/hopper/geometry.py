@@ -12,6 +12,7 @@ from kernelpool.target import shared_limit
 ROW_BYTES = 128  # of K in each step: one swizzle atom, and one block of scales
 PIECE_ROWS = 64  # of one wgmma
 MOST_CLUSTER_BLOCKS = 8
+_SLOT_STEPS = 8  # a row's block scales for so many steps fill a 32-byte sector
 _MOST_STAGES = 12
 _COMPILER_BYTES = 256  # what Triton may keep in shared memory for its warp specialisation
 _RESERVED_BYTES = 1024  # by the driver, for each resident block
@@ -29,7 +30,6 @@ class Tiling:
     resident: int = 1  # blocks that fit an SM; a second lets the next launch start beside this one
     buffers: int = 0  # of each consumer, for TMA stores; with none, each cluster has only one tile
     # The rest are launch arguments.
-    crowd: int = 1  # persistent blocks for each SM
     ahead: int = 0  # the MiB prefetched in all while the launch before this one finishes
     early: int = 0  # the next launch may start when this one has its inputs, not after its last load
     once: int = 0  # w is read once, and so is the first to leave L2
@@ -53,8 +53,7 @@ class Geometry:
     has_bias: int
     stages: int
     waves: int  # the pieces of each consumer
-    across: int  # pieces side by side, which cover the other side and take their 64 rows from registers
-    width: int  # of a piece
+    width: int  # of a piece: the whole of the other side
     chunk: int  # the columns of a piece in one TMA store
     x_box: int  # the rows in one TMA load
     w_box: int
@@ -65,7 +64,9 @@ class Geometry:
     arena_bytes: int
     pitch: int  # fp32 values in a row of the partial tile, which takes the rings' place
     # The barriers and then the factors lie above Triton's shared memory.
-    slot_bytes: int  # the factors of one step for block scales, else of one tile
+    slots: int
+    slot_steps: int
+    slot_bytes: int  # the block scales of so many steps, or the row scales and bias of a tile
     control_bytes: int
     registers: int  # of each thread at the launch
     consumer_registers: int
@@ -91,7 +92,6 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
     bm, bn = tiling.bm, tiling.bn
     height, width = (bn, bm) if tiling.swap else (bm, bn)
     piece_bytes, out_bytes = PIECE_ROWS * ROW_BYTES, DTYPE_BYTES[operands.out]
-    across = cdiv(width, 128) if operands.x == "fp8" else 1
     chunk = min(width, ROW_BYTES // out_bytes)
     pieces = cdiv(stages * width, PIECE_ROWS) * piece_bytes
     staging = pieces + stages * height * ROW_BYTES
@@ -99,7 +99,10 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
     pitch = bn + (4 if tiling.swap else 8)
     stored = staging + tiling.consumers * tiling.buffers * PIECE_ROWS * chunk * out_bytes
     is_block = operands.scales == "block"
-    factors = bm + 4 if is_block else (bm + bn) * bool(operands.scales) + bn * bool(operands.bias)
+    slots = (2 if bm > 64 else 4) if is_block else 1
+    factors = (
+        _SLOT_STEPS * (bm + 4) if is_block else (bm + bn) * bool(operands.scales) + bn * bool(operands.bias)
+    )
     warpgroups = tiling.consumers + 1
     registers = min(65536 // (128 * warpgroups * tiling.resident) // 8 * 8, 128 + 40 * (tiling.consumers > 1))
     producer_registers = 32 if tiling.consumers == 3 else 40
@@ -111,9 +114,8 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
         block_scales=is_block,
         has_bias=bool(operands.bias),
         stages=stages,
-        waves=across * height // (PIECE_ROWS * tiling.consumers),
-        across=across,
-        width=width // across,
+        waves=height // (PIECE_ROWS * tiling.consumers),
+        width=width,
         chunk=chunk,
         x_box=math.gcd(bm // tiling.share_x, 256),
         w_box=math.gcd(bn // tiling.share_w, 256),
@@ -122,8 +124,10 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
         staging=staging,
         arena_bytes=stored if tiling.buffers else max(stored, cdiv(4 * bm * pitch, 1024) * 1024),
         pitch=pitch,
+        slots=slots,
+        slot_steps=_SLOT_STEPS,
         slot_bytes=4 * factors,
-        control_bytes=16 * (stages + 2) + 4 * factors * (stages if is_block else 1),
+        control_bytes=16 * (stages + slots + 1) + 4 * factors * slots,
         registers=registers,
         consumer_registers=spare // tiling.consumers // 8 * 8,
         producer_registers=producer_registers,
@@ -132,7 +136,7 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
 
 def _check(operands: Operands, g: Geometry) -> None:
     # fp8 products are summed apart for each step, in a piece's worth of further registers.
-    accumulators = (g.waves + (operands.x == "fp8")) * g.width // 2 + 16 * (g.across > 1)
+    accumulators = (g.waves + (operands.x == "fp8")) * g.width // 2
     rules = {
         "pieces cover the tile": g.waves * g.consumers * PIECE_ROWS * g.width == g.bm * g.bn,
         "wgmma has that width": g.width in (8, 16, 32, 64, 128, 256),
@@ -143,10 +147,9 @@ def _check(operands: Operands, g: Geometry) -> None:
         "a cluster has at most 8 blocks": g.split * g.share_x * g.share_w <= MOST_CLUSTER_BLOCKS,
         "a split has no buffers": g.split == 1 or not g.buffers,
         "the buffers divide a tile's stores": g.waves * g.width // g.chunk % max(g.buffers, 1) == 0,
-        "the accumulators fit": accumulators + 24 <= g.consumer_registers,
+        "the accumulators fit": accumulators + 32 <= g.consumer_registers,
         "ptxas fits a wgmma in the launch's registers": g.width // 2 + 32 <= g.registers,
-        "pieces side by side are one consumer's all": g.across in (1, g.waves),
-        "a step has at most four scales of w": g.bn <= 256,
+        "a piece has one of at most four scales of w": not g.block_scales or g.bn <= (256 if g.swap else 128),
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise ValueError(f"the tiling breaks the rule that {broken[0]}")

@@ -15,21 +15,16 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
     rows, columns, cluster = g.bm * g.share_w, g.bn * g.share_x, g.split * g.share_x * g.share_w
     steps, tiles_m, tiles_n = f"cdiv(k, {g.bk})", f"cdiv(m, {rows})", f"cdiv(n, {columns})"
     tiles = f"b * {tiles_m} * {tiles_n}"
-    clusters = f"min({tiles}, max({tiling.crowd} * cus // {cluster}, 1))" if g.buffers else tiles
+    clusters = f"min({tiles}, max(cus // {cluster}, 1))" if g.buffers else tiles
     step_bytes = f"min(b * (m + n), {clusters} * {rows + columns}) * {ROW_BYTES * g.split}"
     band = f"cdiv(max({_BAND_BYTES // ROW_BYTES} // {steps}, {_LEAST_BAND_ROWS}), {rows})"
     scales = ["x_scale", "w_scale"] if operands.scales else []
     strides = {f"{name}_stride{axis}": f"{name}.stride{axis}" for name in scales for axis in range(3)}
+    out_box = (1, g.chunk, PIECE_ROWS) if g.swap else (1, PIECE_ROWS, g.chunk)
     args = [
         tensor_map("x_map", "x", operands.x, (1, g.x_box, g.bk), ROW_BYTES),
         tensor_map("w_map", "w", operands.x, (1, g.w_box, g.bk), ROW_BYTES),
-        tensor_map(
-            "out_map",
-            "out",
-            operands.out,
-            (1, g.chunk, PIECE_ROWS) if g.swap else (1, PIECE_ROWS, g.chunk),
-            ROW_BYTES,
-        ),
+        tensor_map("out_map", "out", operands.out, out_box, ROW_BYTES),
         *pointers(out=operands.out, bias=operands.bias, **dict.fromkeys(scales, "fp32")),
         *ints("m", "n", steps=steps, tiles_m=tiles_m, tiles_n=tiles_n, tiles=tiles),
         *ints(band=f"min({band}, {tiles_m})"),

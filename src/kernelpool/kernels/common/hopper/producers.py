@@ -105,48 +105,43 @@ def _pointers(scales: Scales, batch: gl.tensor, rows: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _rows(
-    scales: Scales, batch: gl.tensor, first: gl.tensor, size: gl.tensor, ROWS: gl.constexpr
-) -> gl.tuple:
-    """Pointers to ROWS rows, 64 at a time. The last row of the matrix stands in for those beyond it."""
-    groups: gl.tuple = ()
-    for group in gl.static_range((ROWS + 63) // 64):
-        groups += (_pointers(scales, batch, gl.minimum(first + 64 * group + _threads(), size - 1)),)
-    return groups
-
-
-@gluon.jit
 def _load_block_scales(sizes: Sizes, x_scale: Scales, w_scale: Scales, G: gl.constexpr) -> None:
-    """For each step: a scale for each row of x, and one for each 64 rows of w."""
+    """For each step of a slot: a scale for each row of x, and then one for each 64 rows of w.
+
+    Neighbouring threads take a row's steps. A load for each step would read a sector for each row, through
+    the path that wgmma needs for its operands. What lies beyond the matrix is left as it was, and unused.
+    """
     first_step, last_step = schedule.steps(sizes, G)
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
-    stage, parity, thread = gl.to_tensor(0), gl.to_tensor(1), _threads()
+    rows: gl.constexpr = 64 // G.slot_steps
+    row, offset, turn = _threads() // G.slot_steps, _threads() % G.slot_steps, gl.to_tensor(0)
     for tile in range(first_tile, last_tile, stride):
         batch, x_row, w_row = schedule.place(tile, sizes, G)
-        of_x = _rows(x_scale, batch, x_row, sizes.m, G.bm)
-        of_w = _pointers(w_scale, batch, gl.minimum(w_row + 64 * (thread % 4), sizes.n - 1) // 128)
-        if tile == first_tile:
-            # A sector holds 8 scales of a row, and the ring asks for each one too late to hide a miss.
-            for step in range(first_step, gl.minimum(last_step, first_step + 64), 8):
-                prefetch(of_w + step * w_scale.step_stride, thread < 4)
-                prefetch(of_x[0] + step * x_scale.step_stride, (thread < G.bm) & (w_row == 0))
-            gdc_wait()
-        for step in range(first_step, last_step):
-            ptx.wait(schedule.empty(stage, G), parity)
-            to = schedule.factors(stage, G) + 4 * thread
-            for group in gl.static_range(len(of_x)):
-                ptx.copy_word(to + 256 * group, of_x[group] + step * x_scale.step_stride, thread < G.bm)
-            ptx.copy_word(to + 4 * G.bm, of_w + step * w_scale.step_stride, thread < 4)
-            ptx.arrive_after_copies(schedule.full(stage, G))
-            stage, parity = schedule.advance(stage, parity, G)
+        height = gl.minimum(G.bm, sizes.m - x_row)
+        of_w = _pointers(w_scale, batch, gl.minimum(w_row + 64 * row, sizes.n - 1) // 128)
+        for start in range(first_step, last_step, G.slot_steps):
+            values, index, parity = schedule.slot_of(turn, G)
+            step, to = start + offset, values + 4 * (offset * (G.bm + 4) + row)
+            of_x = _pointers(x_scale, batch, x_row + row) + step * x_scale.step_stride
+            if turn == 0:
+                prefetch(of_w + step * w_scale.step_stride, (step < last_step) & (row < 4))
+                prefetch(of_x, (step < last_step) & (row < height))
+                gdc_wait()
+            ptx.wait(schedule.empty(index, G), parity ^ 1)
+            ptx.copy_word(to + 4 * G.bm, of_w + step * w_scale.step_stride, (step < last_step) & (row < 4))
+            for done in range(0, height, rows):
+                ptx.copy_word(to + 4 * done, of_x, (step < last_step) & (done + row < height))
+                of_x += rows * x_scale.row_stride
+            ptx.arrive_after_copies(schedule.full(index, G))
+            turn += 1
     ptx.finish_copies()
 
 
 @gluon.jit
 def _load_row_factors(sizes: Sizes, x_scale: Scales, w_scale: Scales, bias: Scales, G: gl.constexpr) -> None:
-    """For each tile, while its products are being summed."""
+    """For each tile, while its products are being summed: x's scales, w's and the bias, if any."""
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
-    parity, slot = gl.to_tensor(1), schedule.factors(0, G)
+    turn = gl.to_tensor(0)
     for tile in range(first_tile, last_tile, stride):
         batch, x_row, w_row = schedule.place(tile, sizes, G)
         gdc_wait()
@@ -155,24 +150,25 @@ def _load_row_factors(sizes: Sizes, x_scale: Scales, w_scale: Scales, bias: Scal
             of_w = _load_rows(w_scale, batch, w_row, sizes.n, G.bn)
         if G.has_bias:
             of_bias = _load_rows(bias, batch, w_row, sizes.n, G.bn)
-        ptx.wait(schedule.empty(G.stages, G), parity)
+        values, index, parity = schedule.slot_of(turn, G)
+        ptx.wait(schedule.empty(index, G), parity ^ 1)
         if G.row_scales:
-            _write_rows(slot, of_x, G.bm)
-            _write_rows(slot + 4 * G.bm, of_w, G.bn)
+            _write_rows(values, of_x, G.bm)
+            _write_rows(values + 4 * G.bm, of_w, G.bn)
         if G.has_bias:
-            _write_rows(slot + G.slot_bytes - 4 * G.bn, of_bias, G.bn)
-        ptx.arrive(schedule.full(G.stages, G))
-        parity ^= 1
+            _write_rows(values + G.slot_bytes - 4 * G.bn, of_bias, G.bn)
+        ptx.arrive(schedule.full(index, G))
+        turn += 1
 
 
 @gluon.jit
 def _load_rows(
     scales: Scales, batch: gl.tensor, first: gl.tensor, size: gl.tensor, ROWS: gl.constexpr
 ) -> gl.tuple:
-    pointers = _rows(scales, batch, first, size, ROWS)
+    """ROWS values, 64 at a time. The last row of the matrix stands in for those beyond it."""
     values: gl.tuple = ()
-    for group in gl.static_range(len(pointers)):
-        values += (gl.load(pointers[group]),)
+    for group in gl.static_range((ROWS + 63) // 64):
+        values += (gl.load(_pointers(scales, batch, gl.minimum(first + 64 * group + _threads(), size - 1))),)
     return values
 
 

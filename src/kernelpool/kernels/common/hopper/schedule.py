@@ -1,8 +1,8 @@
 """What every partition must agree on: its block's tiles and steps, and where the barriers are.
 
 A stage of the ring has two barriers. `full` completes when its loads have landed, and `empty` when every
-consumer warp of every block that those loads reach has done with it. One more pair, after the last stage's,
-guards a tile's row scales and bias.
+consumer warp of every block that those loads reach has done with it. Further pairs, after the last stage's,
+guard the slots that hold factors: the scales and the bias.
 """
 
 from typing import Any, NamedTuple
@@ -96,19 +96,36 @@ def empty(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def factors(slot: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    """The address of fp32 values: x's scales, w's scales and the bias, as far as the op has them."""
-    return full(G.stages + 1, G) + G.slot_bytes * slot
+def slot_of(turn: gl.tensor, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """For the turn-th filling of a slot of factors: its fp32 values, its barriers' index and their parity."""
+    slot = turn & (G.slots - 1)
+    return (
+        full(G.stages + G.slots, G) + G.slot_bytes * slot,
+        G.stages + slot,
+        ((turn & G.slots) != 0).to(gl.int32),
+    )
+
+
+@gluon.jit
+def await_factors(turn: gl.tensor, G: gl.constexpr) -> None:
+    _, index, parity = slot_of(turn, G)
+    ptx.wait(full(index, G), parity)
+
+
+@gluon.jit
+def release_factors(turn: gl.tensor, G: gl.constexpr) -> None:
+    ptx.arrive_as_warp(empty(slot_of(turn, G)[1], G), 0, 1)
 
 
 @gluon.jit
 def init_barriers(G: gl.constexpr) -> None:
     if ptx.is_first_thread():
         for stage in gl.static_range(G.stages):
-            ptx.init_barrier(full(stage, G), 1 + 64 * G.block_scales)
+            ptx.init_barrier(full(stage, G), 1)
             ptx.init_barrier(empty(stage, G), 4 * G.consumers * mates(G))
-        ptx.init_barrier(full(G.stages, G), 64)
-        ptx.init_barrier(empty(G.stages, G), 128 * G.consumers)
+        for slot in gl.static_range(G.stages, G.stages + G.slots):
+            ptx.init_barrier(full(slot, G), 64)
+            ptx.init_barrier(empty(slot, G), 4 * G.consumers)
         ptx.publish_barriers()
 
 
