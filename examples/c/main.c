@@ -83,6 +83,7 @@ int main(void) {
     CUdevice device;
     CUcontext context;
     kp_pack *pack;
+    setvbuf(stdout, NULL, _IOLBF, 0);
     CHECK(cuInit(0));
     CHECK(cuDeviceGet(&device, 0));
     CHECK(cuDevicePrimaryCtxRetain(&context, device));

@@ -38,6 +38,12 @@ class Draft:
             firsts.setdefault((rule.kernel, rule.most), rule)
         return list(firsts.values())
 
+    @property
+    def essential(self) -> set[str]:
+        """The kernels without which the pack would not do what was asked: winners and last resorts."""
+        won = (name for row in self.rows.values() if row.is_winner for name in row.kernels)
+        return {*won, *(rule.kernel for rank, rule in self.ranked_rules if rank == _LAST_RESORT)}
+
     def hold(self, kernels: Iterable[Kernel]) -> tuple[str, ...]:
         named = {kernel.name: kernel for kernel in kernels}
         self.manifests |= {name: kernel for name, kernel in named.items() if isinstance(kernel, Manifest)}

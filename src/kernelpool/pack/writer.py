@@ -28,11 +28,8 @@ def compile_all(
     note: Callable[[str], None] = print,
     track: Callable[[list[Any]], Iterable[Any]] = iter,
 ) -> Builds:
-    """A candidate that does not build is left out. A winner or a general kernel that does not is an error."""
-    builds, needed = {}, set()
-    for (arch, _), draft in drafts.items():
-        needed |= {(arch, rule.kernel) for rule in draft.rules}
-        needed |= {(arch, name) for row in draft.rows.values() if row.is_winner for name in row.kernels}
+    """A kernel that does not build is left out, unless it is essential."""
+    builds, essential = {}, {(arch, name) for (arch, _), draft in drafts.items() for name in draft.essential}
     with Compiler(jobs) as compiler:
         pending = [
             ((arch, name), compiler.submit(manifest, arch))
@@ -43,8 +40,8 @@ def compile_all(
             try:
                 builds[key] = result()
             except KernelpoolError as error:
-                if key in needed:
-                    raise
+                if key in essential:
+                    raise PackError(f"{key[1]} for {key[0]}: {error}") from None
                 note(f"left out {key[1]} for {key[0]}: {error}")
     return builds
 
@@ -104,7 +101,11 @@ def _table(draft: Draft, listings: Mapping[str, Listing], is_private: bool) -> d
         rows.setdefault(key_of(problem, is_private=is_private), []).append(
             dataclasses.replace(row, size=0, sizes="") if is_private else row
         )
-    return {"kernels": listings, "rows": rows, "rules": draft.rules}
+    return {
+        "kernels": listings,
+        "rows": rows,
+        "rules": [rule for rule in draft.rules if rule.kernel not in unbuilt],
+    }
 
 
 def _json(value: object) -> bytes:

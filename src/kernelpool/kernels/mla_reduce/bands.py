@@ -9,6 +9,8 @@ from kernelpool.ops.schemas.mla_reduce import FP8S, Reduce
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
+_MOST_VECTORS = 2048  # in one band: eight for each thread of eight warps
+
 
 def vector_of(dtype: str) -> int:
     return 16 // DTYPE_BYTES[dtype]
@@ -38,19 +40,16 @@ def conditions(dtype: str, out: str, is_packed: bool) -> list[str]:
 
 
 def shapes(problem: Reduce, target: Target) -> Iterator[Parameters]:
-    """First the widest band that still gives every CU work, then its neighbours."""
+    """Many rows take wide bands. Few take all their splits in one round, in bands that give every CU work."""
     vector = vector_of(problem.dtype)
     if problem.sliced or problem.d % max(vector, vector_of(problem.out)):
         return
     line, rows = 8 * vector, problem.b * problem.q * problem.h
-    width = widest = max(next_pow2(min(problem.d, 512)), line)
+    splits = min(max(next_pow2(problem.s), 4), 8 if rows > 4 * target.cus else 128)
+    width = min(max(next_pow2(problem.d), line), 512, _MOST_VECTORS * vector // splits)
     while width > line and rows * cdiv(problem.d, width) < 0.9 * target.cus:
         width //= 2
-    for band in (width, width // 2, 2 * width):
-        if line <= band <= widest:
-            splits = min(
-                max(next_pow2(problem.s), 4), 256 * line // band, 8 if rows > 4 * target.cus else 128
-            )
-            for loads in (8, 4, 16):
-                warps = splits * band // (vector * describe.lanes_of(target) * loads)
-                yield {"splits": splits, "width": band, "warps": min(max(warps, 1), 8)}
+    for band in (width, max(width // 2, line)):
+        for loads in (8, 16):
+            warps = splits * band // (vector * describe.lanes_of(target) * loads)
+            yield {"splits": splits, "width": band, "warps": max(warps, 1)}

@@ -1,17 +1,17 @@
 """For a short partial_map, where the time is that of three dependent loads: indptr, the map, the partials.
 
 A block reads both maps while the kernel before it still runs, and prefetches what they point to. Once that
-kernel is done it loads the partials and the maps side by side, and loads again only what the maps now
-contradict. So nothing read early reaches a result unless it proves final.
+kernel is done it loads the partials and the maps side by side, and starts afresh if the maps have
+changed. So nothing read early reaches a result unless it proves final.
 """
 
 from collections.abc import Iterator
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kernelpool.kernels.common import describe
+from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.describe import Parameters
 from kernelpool.kernels.mla_reduce import bands
 from kernelpool.kernels.mla_reduce import splits as shared
@@ -36,28 +36,19 @@ def reduce_eager(
     WIDTH: gl.constexpr,
     VECTOR: gl.constexpr,
     OUT: gl.constexpr,
-    GRAIN: gl.constexpr,
-    AHEAD: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
     partials, entries = (partial_out, partial_lse, sizes), sizes.entries
-    if AHEAD:
-        gdc_launch_dependents()
     tile, head = gl.program_id(2), gl.program_id(1)
     step, left = shared.place_of(gl.program_id(0), sizes.q, WIDTH)
     split, column = shared.spread(SPLITS, 32), left + shared.columns_of(SPLITS, WIDTH, VECTOR, 32)
-    if GRAIN:
-        early_begin, early_end = shared.prefetch_band(
-            partials, indptr, partial_map, tile, (step, head, left), SPLITS, WIDTH, GRAIN
-        )
-    else:
-        early_begin, early_end = bounds_of(indptr, tile, entries)
+    early_begin, early_end = shared.prefetch_band(
+        partials, indptr, partial_map, tile, (step, head, left), SPLITS, WIDTH
+    )
     guess = firsts_of(partial_map, early_begin, early_end, split)
     offsets, of_logs = shared.locate(partials, guess, step, head)
     band_offsets = shared.down_the_band(offsets, column)
-    gdc_wait()
-    if not AHEAD:
-        gdc_launch_dependents()
+    wait_for_inputs(DEPENDENT)
     logs = gl.load(of_logs, offsets >= 0, shared.NOTHING)
     firsts = firsts_of(partial_map, early_begin, early_end, split)
     begin, end = bounds_of(indptr, tile, entries)
@@ -79,11 +70,8 @@ def reduce_eager(
     )
 
 
-def kernel(
-    dtype: str, out: str, splits: int, width: int, warps: int, ahead: int = 0, grain: int = 16
-) -> Manifest:
+def kernel(dtype: str, out: str, splits: int, width: int, warps: int) -> Manifest:
     constants: Parameters = {"SPLITS": splits, "WIDTH": width, "VECTOR": bands.vector_of(dtype), "OUT": out}
-    constants |= {"AHEAD": ahead, "GRAIN": grain}
     grid, args = [f"q * cdiv(d, {width})", "h", "b"], bands.arguments(dtype, out)
     launch = describe.launch(reduce_eager, grid, args, constants, warps=warps, dependent=True)
     requires = (*bands.conditions(dtype, out, True), "not mapped", f"b * s <= {MOST_ROUNDS * splits}")
@@ -92,12 +80,6 @@ def kernel(
 
 def space(problem: Reduce, target: Target) -> Iterator[Parameters]:
     if describe.has_dependent_launch(target) and not problem.mapped:
-        for index, shape in enumerate(bands.shapes(problem, target)):
+        for shape in bands.shapes(problem, target):
             if problem.b * problem.s <= MOST_ROUNDS * shape["splits"]:
-                yield {"dtype": problem.dtype, "out": problem.out} | shape | {"ahead": 1}
-                for ahead, grain in ((0, 16), (1, 0), (1, 1), (1, 8), (1, 32)) if index in (0, 3) else ():
-                    yield (
-                        {"dtype": problem.dtype, "out": problem.out}
-                        | shape
-                        | {"ahead": ahead, "grain": grain}
-                    )
+                yield {"dtype": problem.dtype, "out": problem.out} | shape

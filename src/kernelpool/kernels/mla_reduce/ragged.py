@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelpool.kernels.common import describe
 from kernelpool.kernels.common.dependent import wait_for_inputs
@@ -47,12 +46,8 @@ def reduce_ragged(
     VECTOR: gl.constexpr,
     LANES: gl.constexpr,
     OUT: gl.constexpr,
-    GRAIN: gl.constexpr,
-    AHEAD: gl.constexpr,
     DEPENDENT: gl.constexpr = False,
 ) -> None:
-    if AHEAD:
-        gdc_launch_dependents()
     call = ((partial_out, partial_lse, sizes), (out, lse_out, sizes), partial_map, shares)
     tile, head = gl.program_id(2) - shares.helping_tiles, gl.program_id(1)
     if tile < 0:
@@ -61,8 +56,8 @@ def reduce_ragged(
     else:
         step, left = place_of(gl.program_id(0), sizes.q, WIDTH)
         split, lane = spread(SPLITS, LANES), columns_of(SPLITS, WIDTH, VECTOR, LANES)
-        if DEPENDENT and GRAIN > 0 and tile < shares.early_tiles:
-            prefetch_band(call[0], indptr, partial_map, tile, (step, head, left), SPLITS, WIDTH, GRAIN)
+        if DEPENDENT and tile < shares.early_tiles:
+            prefetch_band(call[0], indptr, partial_map, tile, (step, head, left), SPLITS, WIDTH)
         wait_for_inputs(DEPENDENT)
         while tile < sizes.b:
             begin, end = bounds_of(indptr, tile, sizes.entries)
@@ -168,8 +163,6 @@ def kernel(
     mapped: int = 0,
     packed: int = 1,
     dependent: int = 0,
-    grain: int = 16,
-    ahead: int = 0,
 ) -> Manifest:
     per_tile, most_splits = f"(q * h * cdiv(d, {width}))", f"max({8 * splits}, 4 * s)"
     helping = f"(cdiv(cus * {8 // warps}, {per_tile}) if partial_map.size0 > {most_splits} else 0)"
@@ -187,15 +180,7 @@ def kernel(
         *describe.members("shares", shares),
     ]
     vector = bands.vector_of(dtype) if packed else 1
-    constants: Parameters = {
-        "SPLITS": splits,
-        "WIDTH": width,
-        "VECTOR": vector,
-        "LANES": lanes,
-        "OUT": out,
-        "GRAIN": grain,
-        "AHEAD": ahead,
-    }
+    constants: Parameters = {"SPLITS": splits, "WIDTH": width, "VECTOR": vector, "LANES": lanes, "OUT": out}
     grid = [f"q * cdiv(d, {width})", "h", f"{helping} + {stride}"]
     launch = describe.launch(reduce_ragged, grid, args, constants, warps=warps, dependent=bool(dependent))
     requires = (*bands.conditions(dtype, out, bool(packed)), f"mapped == {bool(mapped)}", "b < 1 << 30")
@@ -205,12 +190,6 @@ def kernel(
 def space(problem: Reduce, target: Target) -> Iterator[Parameters]:
     kind = {"dtype": problem.dtype, "out": problem.out, "mapped": int(problem.mapped)}
     kind["lanes"] = describe.lanes_of(target)
-    for index, shape in enumerate(bands.shapes(problem, target)):
+    for shape in bands.shapes(problem, target):
         yield kind | shape | {"dependent": int(describe.has_dependent_launch(target))}
-        for ahead, grain in (
-            ((1, 16), (0, 0), (1, 1), (0, 1), (1, 32), (0, 32))
-            if index == 0 and describe.has_dependent_launch(target)
-            else ()
-        ):
-            yield kind | shape | {"dependent": 1, "ahead": ahead, "grain": grain}
     yield kind | {"splits": 8, "width": 128, "warps": 4, "packed": 0}

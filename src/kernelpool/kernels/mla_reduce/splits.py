@@ -70,18 +70,6 @@ def locate(partials: gl.tuple, firsts: gl.tensor, step: gl.tensor, head: gl.tens
 
 
 @gluon.jit
-def bulk(addresses: gl.tensor, size: gl.tensor) -> None:
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [addresses, size],
-        dtype=gl.int32,
-        is_pure=False,
-        pack=1,
-    )
-
-
-@gluon.jit
 def prefetch_band(
     partials: gl.tuple,
     indptr: gl.tensor,
@@ -90,12 +78,12 @@ def prefetch_band(
     place: gl.tuple,
     SPLITS: gl.constexpr,
     WIDTH: gl.constexpr,
-    GRAIN: gl.constexpr,
 ) -> gl.tuple:
     """The maps may not be final yet, and only steer this. Returns the bounds that they gave."""
     values, _, sizes = partials
     step, head, left = place
-    PIECES: gl.constexpr = 1 if GRAIN == 1 else WIDTH // GRAIN
+    GRAIN: gl.constexpr = 512 // values.at.dtype.element_ty.primitive_bitwidth  # a miss brings in 64 bytes
+    PIECES: gl.constexpr = WIDTH // GRAIN
     index = spread(max(SPLITS * PIECES, 32 * gl.num_warps()), 32)
     split, column = index // PIECES, left + index % PIECES * GRAIN
     # Where tiles are alike their splits start here, and then arrive together with their bounds.
@@ -105,11 +93,7 @@ def prefetch_band(
     inside = split < gl.minimum(end - begin, SPLITS)
     firsts = gl.load(partial_map + begin + split, inside & (begin != usual), gl.where(inside, firsts, -1))
     offsets, of_logs = locate(partials, firsts, step, head)
-    if GRAIN == 1:
-        size = gl.minimum(sizes.d - left, WIDTH) * (values.at.dtype.element_ty.primitive_bitwidth // 8)
-        bulk(values.at + offsets + left, gl.where(offsets >= 0, size, 0))
-    else:
-        prefetch(values.at + offsets + column, (offsets >= 0) & (column < sizes.d))
+    prefetch(values.at + offsets + column, (offsets >= 0) & (column < sizes.d))
     prefetch(of_logs, (offsets >= 0) & (column == left))
     return begin, end
 

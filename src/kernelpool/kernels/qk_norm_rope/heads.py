@@ -10,6 +10,8 @@ import triton.language as tl
 
 from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
 
+_SECTOR = tl.constexpr(16)  # the values in 32 bytes
+
 
 @triton.jit
 def norm_rope(
@@ -20,26 +22,23 @@ def norm_rope(
     out: tl.tuple,
     cos_sin: tl.tuple,
     positions: tl.tuple,
-    ROWS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    REST: tl.constexpr,
-    STYLE: tl.constexpr,
-    ROUND_NORM: tl.constexpr,
+    tile: tl.constexpr,
     DEPENDENT: tl.constexpr,
-    GRAIN: tl.constexpr,
 ) -> None:
     """The `slot`th ROWS rows of a group, in a stream whose tokens start at `first` in the output."""
     group, slot, heads, tokens, first = place
     d, half = sizes.d, sizes.half
+    ROWS: tl.constexpr = tile.rows
     row = (slot * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.uint32)
     flat_token, head = group.to(tl.uint32) * ROWS + row // heads.to(tl.uint32), row % heads.to(tl.uint32)
     batch, token = flat_token // tokens.to(tl.uint32), flat_token % tokens.to(tl.uint32)
     live = batch < sizes.b.to(tl.uint32)
     source = x.at + (batch * x.step0 + token * x.step1 + head * x.step2)
     target = out.at + first * out.step1 + (batch * out.step0 + token * out.step1 + head * out.step2)
-    if DEPENDENT and GRAIN > 0 and tl.program_id(0) < sizes.early_blocks:
-        column = GRAIN * tl.arange(0, (2 * PAIRS + GRAIN - 1) // GRAIN)[None, :]
+    if DEPENDENT and tl.program_id(0) < sizes.early_blocks:
+        column = _SECTOR * tl.arange(0, 2 * tile.pairs // _SECTOR)[None, :]
         prefetch(source + column, live & (column < d))
+        # Were every block to ask for the weights, the requests would queue at one slice of L2.
         prefetch(weight.at + column, (group == 0) & (slot == 0) & (column < d))
         if positions is None:
             angles = cos_sin.at + token * cos_sin.step0 + column // 2
@@ -52,10 +51,10 @@ def norm_rope(
         position = tl.load(positions.at + (batch * positions.step0 + token * positions.step1), live, -1)
         turns = (position >= 0) & (position < positions.limit)
     rows = (source, target, cos_sin.at + position * cos_sin.step0, live, turns)
-    if STYLE == "any":
-        _looped(rows, weight.at, d, half, sizes.pair_step, sizes.eps, PAIRS, ROUND_NORM)
+    if tile.style == "any":
+        _looped(rows, weight.at, d, half, sizes.pair_step, sizes.eps, tile.pairs, tile.rounds_norm)
     else:
-        _whole(rows, weight.at, d, half, sizes.eps, PAIRS, REST, STYLE, ROUND_NORM)
+        _whole(rows, weight.at, d, half, sizes.eps, tile.pairs, tile.rest, tile.style, tile.rounds_norm)
 
 
 @triton.jit

@@ -23,8 +23,6 @@ class Tile:
     style: str = "any"  # "any" loops over a head of any size and alignment
     warps: int = 4
     dependent: int = 0
-    grain: int = 16
-    ahead: int = 0
 
 
 LOOPED = Tile(rows=16, pairs=32)
@@ -35,8 +33,10 @@ def manifest(
     tile: Tile,
     groups: str,
     dtypes: Mapping[str, str],
-    more_args: Sequence[Arg] = (),
-    requires: Sequence[str] = (),
+    more_args: Sequence[Arg],
+    requires: Sequence[str],
+    *,
+    rounds_norm: bool,
 ) -> Manifest:
     """`dtypes` has each tensor's, by name. `groups` counts the groups of `tile.rows` tokens."""
     sizes = {"half": HALF, "pair_step": "2 if style == 'interleaved' else 1"}
@@ -52,14 +52,8 @@ def manifest(
     if tile.style != "any":
         conditions += [f"style == '{tile.style}'", f"{HALF} % 8 == 0", f"{HALF} <= {tile.pairs}"]
         conditions += ["d % 8 == 0", f"d - {HALF} * 2 <= {tile.rest}"]
-    constants: Parameters = {
-        "ROWS": tile.rows,
-        "PAIRS": tile.pairs,
-        "REST": tile.rest,
-        "STYLE": tile.style,
-        "GRAIN": tile.grain,
-        "AHEAD": tile.ahead,
-    }
+    constants = {f"tile.{name}": getattr(tile, name) for name in ("rows", "pairs", "rest", "style")}
+    constants["tile.rounds_norm"] = rounds_norm
     grid = [f"({groups}) * (hq + hk)"]
     launch = describe.launch(
         function, grid, args, constants, warps=tile.warps, dependent=bool(tile.dependent)
@@ -70,23 +64,15 @@ def manifest(
 def whole_tiles(problem: Heads, target: Target) -> Iterator[Parameters]:
     if problem.sliced or problem.rotated % 16 or problem.d % 8 or problem.d > WIDEST_WHOLE_HEAD:
         return
-    pairs = next_pow2(problem.rotated // 2)
-    rest = next_pow2(problem.d - problem.rotated) if problem.rotary else 0
-    lanes = describe.lanes_of(target)
-    rows = problem.b * problem.tokens * (problem.hq + problem.hk)
+    shape: Parameters = {"style": problem.style, "pairs": next_pow2(problem.rotated // 2)}
+    shape |= {"rest": next_pow2(problem.d - problem.rotated)} if problem.rotary else {}
+    shape |= {"dependent": 1} if describe.has_dependent_launch(target) else {}
     size = next_pow2(problem.d)
-    # Few rows want many threads. Many want 32 values in flight for each thread, and few blocks to launch.
-    few, many = [(16, 1), (8, 4), (8, 2)], [(32, 2), (32, 4), (16, 2), (64, 1), (32, 1), (32, 8)]
-    for index, (values_per_thread, warps) in enumerate(
-        few + many[:3] if rows * size < target.cus * 2048 else many
-    ):
-        tile = {"pairs": pairs, "rest": rest, "style": problem.style, "warps": warps}
-        tile |= {
-            "rows": cdiv(values_per_thread * warps * lanes, size),
-            "dependent": int(describe.has_dependent_launch(target)),
+    # Few values want many threads. Many want 32 in flight for each thread, and few blocks to launch.
+    is_small = problem.b * problem.tokens * (problem.hq + problem.hk) * size < target.cus * 2048
+    few, many = [(16, 1), (8, 4)], [(32, 2), (32, 1), (16, 2), (32, 4)]
+    for values_per_thread, warps in few + many[:3] if is_small else many:
+        yield shape | {
+            "rows": cdiv(values_per_thread * warps * describe.lanes_of(target), size),
+            "warps": warps,
         }
-        yield tile
-        for ahead, grain in (
-            ((1, 16), (0, 0), (1, 0), (1, 32), (0, 64), (1, 64)) if index < 2 and tile["dependent"] else ()
-        ):
-            yield tile | {"ahead": ahead, "grain": grain}

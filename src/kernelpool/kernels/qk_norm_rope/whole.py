@@ -1,6 +1,7 @@
 """Each head is read once, with 16-byte loads, and stays in registers."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -24,75 +25,27 @@ def rope(
     out_q: tl.tuple,
     out_k: tl.tuple,
     sizes: tl.tuple,
-    ROWS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    REST: tl.constexpr,
-    STYLE: tl.constexpr,
-    GRAIN: tl.constexpr,
-    AHEAD: tl.constexpr,
+    tile: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    if AHEAD:
-        tl.extra.cuda.gdc_launch_dependents()
     group, slot = tl.program_id(0) // (sizes.hq + sizes.hk), tl.program_id(0) % (sizes.hq + sizes.hk)
     if slot < sizes.hq:
         place = (group, slot, sizes.hq, sizes.t, 0)
-        norm_rope(
-            place,
-            sizes,
-            q,
-            q_weight,
-            out_q,
-            cos_sin,
-            positions,
-            ROWS,
-            PAIRS,
-            REST,
-            STYLE,
-            True,
-            DEPENDENT,
-            GRAIN,
-        )
+        norm_rope(place, sizes, q, q_weight, out_q, cos_sin, positions, tile, DEPENDENT)
     else:
         place = (group, slot - sizes.hq, sizes.hk, sizes.t, 0)
-        norm_rope(
-            place,
-            sizes,
-            k,
-            k_weight,
-            out_k,
-            cos_sin,
-            positions,
-            ROWS,
-            PAIRS,
-            REST,
-            STYLE,
-            True,
-            DEPENDENT,
-            GRAIN,
-        )
+        norm_rope(place, sizes, k, k_weight, out_k, cos_sin, positions, tile, DEPENDENT)
 
 
 def described(dtype: str, ids: str, tile: tiles.Tile) -> Manifest:
     dtypes = dict.fromkeys(("q", "k", "out_q", "out_k", "q_weight", "k_weight"), dtype) | {"cos_sin": "fp32"}
     args = [*strided("positions", ids, 2), Arg("positions.limit", "i64", "cos_sin.size0")] if ids else []
     requires = [f"ids == '{ids}'", "b * t < 1 << 31"]
-    return tiles.manifest(rope, tile, f"cdiv(b * t, {tile.rows})", dtypes, args, requires)
+    return tiles.manifest(rope, tile, f"cdiv(b * t, {tile.rows})", dtypes, args, requires, rounds_norm=True)
 
 
-def kernel(
-    dtype: str,
-    style: str,
-    pairs: int,
-    rows: int,
-    warps: int,
-    rest: int = 0,
-    ids: str = "",
-    dependent: int = 0,
-    grain: int = 16,
-    ahead: int = 0,
-) -> Manifest:
-    return described(dtype, ids, tiles.Tile(rows, pairs, rest, style, warps, dependent, grain, ahead))
+def kernel(dtype: str, ids: str = "", **tile: Any) -> Manifest:
+    return described(dtype, ids, tiles.Tile(**tile))
 
 
 def space(problem: Rope, target: Target) -> Iterator[Parameters]:

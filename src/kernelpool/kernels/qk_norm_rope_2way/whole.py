@@ -1,6 +1,7 @@
 """Each head is read once, with 16-byte loads, and stays in registers."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -28,91 +29,24 @@ def rope_2way(
     out_q: tl.tuple,
     out_k: tl.tuple,
     sizes: tl.tuple,
-    ROWS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    REST: tl.constexpr,
-    STYLE: tl.constexpr,
-    GRAIN: tl.constexpr,
-    AHEAD: tl.constexpr,
+    tile: tl.constexpr,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
-    if AHEAD:
-        tl.extra.cuda.gdc_launch_dependents()
     group, slot = tl.program_id(0) // (sizes.hq + sizes.hk), tl.program_id(0) % (sizes.hq + sizes.hk)
-    first_groups = (sizes.b * sizes.t - 1) // ROWS + 1
+    first_groups = (sizes.b * sizes.t - 1) // tile.rows + 1
     if group < first_groups:
         if slot < sizes.hq:
             place = (group, slot, sizes.hq, sizes.t, 0)
-            norm_rope(
-                place,
-                sizes,
-                q0,
-                q_weight0,
-                out_q,
-                cos_sin0,
-                None,
-                ROWS,
-                PAIRS,
-                REST,
-                STYLE,
-                False,
-                DEPENDENT,
-                GRAIN,
-            )
+            norm_rope(place, sizes, q0, q_weight0, out_q, cos_sin0, None, tile, DEPENDENT)
         else:
             place = (group, slot - sizes.hq, sizes.hk, sizes.t, 0)
-            norm_rope(
-                place,
-                sizes,
-                k0,
-                k_weight0,
-                out_k,
-                cos_sin0,
-                None,
-                ROWS,
-                PAIRS,
-                REST,
-                STYLE,
-                False,
-                DEPENDENT,
-                GRAIN,
-            )
+            norm_rope(place, sizes, k0, k_weight0, out_k, cos_sin0, None, tile, DEPENDENT)
     elif slot < sizes.hq:
         later = (group - first_groups, slot, sizes.hq, sizes.t1, sizes.t)
-        norm_rope(
-            later,
-            sizes,
-            q1,
-            q_weight1,
-            out_q,
-            cos_sin1,
-            None,
-            ROWS,
-            PAIRS,
-            REST,
-            STYLE,
-            False,
-            DEPENDENT,
-            GRAIN,
-        )
+        norm_rope(later, sizes, q1, q_weight1, out_q, cos_sin1, None, tile, DEPENDENT)
     else:
         later = (group - first_groups, slot - sizes.hq, sizes.hk, sizes.t1, sizes.t)
-        norm_rope(
-            later,
-            sizes,
-            k1,
-            k_weight1,
-            out_k,
-            cos_sin1,
-            None,
-            ROWS,
-            PAIRS,
-            REST,
-            STYLE,
-            False,
-            DEPENDENT,
-            GRAIN,
-        )
+        norm_rope(later, sizes, k1, k_weight1, out_k, cos_sin1, None, tile, DEPENDENT)
 
 
 def described(dtype: str, table: str, tile: tiles.Tile) -> Manifest:
@@ -121,23 +55,18 @@ def described(dtype: str, table: str, tile: tiles.Tile) -> Manifest:
     dtypes |= dict.fromkeys(("cos_sin0", "cos_sin1"), table or dtype)
     groups = f"cdiv(b * t, {tile.rows}) + cdiv(b * t1, {tile.rows})"
     return tiles.manifest(
-        rope_2way, tile, groups, dtypes, [Arg("sizes.t1", "i32", "t1")], ["b * (t + t1) < 1 << 31"]
+        rope_2way,
+        tile,
+        groups,
+        dtypes,
+        [Arg("sizes.t1", "i32", "t1")],
+        ["b * (t + t1) < 1 << 31"],
+        rounds_norm=False,
     )
 
 
-def kernel(
-    dtype: str,
-    style: str,
-    pairs: int,
-    rows: int,
-    warps: int,
-    rest: int = 0,
-    table: str = "",
-    dependent: int = 0,
-    grain: int = 16,
-    ahead: int = 0,
-) -> Manifest:
-    return described(dtype, table, tiles.Tile(rows, pairs, rest, style, warps, dependent, grain, ahead))
+def kernel(dtype: str, table: str = "", **tile: Any) -> Manifest:
+    return described(dtype, table, tiles.Tile(**tile))
 
 
 def space(problem: Rope2Way, target: Target) -> Iterator[Parameters]:
