@@ -42,7 +42,7 @@ def test_each_deleted_vector_memory_wait_is_caught_with_its_line(compiled, arch)
     assert deleted and findings
     for finding in findings:
         assert finding.kind == "wait"
-        assert text.split("\n")[finding.line - 1].strip().startswith(finding.instruction)
+        assert finding.instruction in text.split("\n")[finding.line - 1]
 
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])

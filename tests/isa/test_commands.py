@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -110,3 +111,15 @@ def test_torch_is_not_imported(tmp_path):
         arguments = [sys.executable, "-X", "importtime", "-m", "kernelpool", "isa", action, tmp_path / "k.co"]
         done = subprocess.run(arguments, cwd=ROOT / "src", capture_output=True, text=True, check=True)
         assert not re.search(r"\| +(torch|triton)$", done.stderr, re.MULTILINE)
+
+
+def test_a_fatbin_is_read_by_target(compiled, command):
+    fatbinary = shutil.which("fatbinary")
+    if not fatbinary:
+        pytest.skip("needs the CUDA toolkit")
+    for arch in ("sm_80", "sm_90"):
+        Path(arch).write_bytes(compiled(arch, "softmax", "fp16", 16)["cubin"])
+    images = [f"--image3=kind=elf,sm={number},file=sm_{number}" for number in (80, 90)]
+    subprocess.run([fatbinary, "--create=k.fatbin", *images], check=True)
+    assert "sm_80, sm_90; choose one" in command("isa", "stats", "k.fatbin")[1]
+    assert "the same" in command("isa", "diff", "k.fatbin", "sm_90", "--target", "sm_90")[1]

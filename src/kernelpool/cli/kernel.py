@@ -37,7 +37,7 @@ def add(
     ] = False,
 ) -> None:
     """Validate and enter described kernels, or draft the manifest of a kernel that has none."""
-    from kernelpool.foreign import discovery, files, links, validate
+    from kernelpool.foreign import discovery, edit, files, links, validate
     from kernelpool.foreign.hipblaslt import load
     from kernelpool.foreign.hipblaslt.writer import with_config
 
@@ -48,7 +48,7 @@ def add(
             return print(block, end="")
         write_atomically(path.resolve(), content.encode(errors="surrogateescape"))
     elif not path.is_dir() and not files.load(path, is_named=True):
-        manifest = path.with_name(f"{path.stem}.kernel.yaml")
+        manifest = edit.manifest_beside(path)
         provenance = {"origin": origin, "repository": repository, "version": version}
         if not (manifest.exists() or _draft(path, manifest, op, entry, dry_run, provenance)):
             return None
@@ -75,10 +75,10 @@ def add(
 @app.command(epilog="Example: kernelpool kernel remove gemv.kernel.yaml")
 def remove(path: Annotated[Path, typer.Argument(help="What was given to `kernel add`.")]) -> None:
     """Take kernels out of the pool. Their files are left as they are."""
-    from kernelpool.foreign import links
+    from kernelpool.foreign import edit, links
 
-    manifest = path.with_name(f"{path.stem}.kernel.yaml") if path.name else path
-    links.unlink(manifest if manifest.exists() and not path.is_dir() else path)
+    manifest = edit.manifest_beside(path) if path.is_file() else path
+    links.unlink(manifest if manifest.exists() else path)
 
 
 @app.command(name="validate", epilog="Example: kernelpool kernel validate --strict kernels/")

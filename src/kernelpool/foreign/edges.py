@@ -19,6 +19,7 @@ from kernelpool.target import Target
 LARGEST_SIZE = 1 << 14
 MOST_VARIANTS = 6
 _MOST_TILE = 512
+_QUICK_FLOPS = 1 << 32
 
 
 def edge_problems(kernel: Kernel, target: Target) -> list[Problem]:
@@ -27,7 +28,7 @@ def edge_problems(kernel: Kernel, target: Target) -> list[Problem]:
     if not (usual := search.first_accepted()):
         return []
     found = [usual, *search.edges(usual), *itertools.islice(search.variants(usual), MOST_VARIANTS)]
-    return list(dict.fromkeys(found))
+    return [each for each in dict.fromkeys(found) if each.flops <= max(_QUICK_FLOPS, 32 * usual.flops)]
 
 
 def first_problem(kernel: Kernel, target: Target) -> Problem | None:

@@ -38,12 +38,26 @@ def describers(path: Path) -> list[Kernel]:
         raise KernelpoolError("\n".join(found.faults))
     if found.kernels or path.is_dir():
         return list(found.kernels.values())
+    entered = (kernel for op in problem_types() for kernel in catalogue.foreign(op))
+    kernels = {kernel.name: kernel for kernel in (*entered, *_beside(path).kernels.values())}
+    return [kernel for kernel in kernels.values() if file_hash(path) in _file_hashes(kernel)]
+
+
+def manifest_beside(path: Path) -> Path:
+    """The file in the same folder that describes a kernel file, or else where its draft belongs."""
+    found = _beside(path)
+    places = (
+        found.places[name] for name, each in found.kernels.items() if file_hash(path) in _file_hashes(each)
+    )
+    return Path(next(places, path.with_name(f"{path.stem}.kernel.yaml")))
+
+
+def _beside(path: Path) -> Findings:
+    found = Findings()
     for neighbour in sorted(path.parent.glob("*")):
         if neighbour.suffix in (".yaml", ".yml", ".json", ".csv"):
             found.search(neighbour)
-    entered = (kernel for op in problem_types() for kernel in catalogue.foreign(op))
-    kernels = {kernel.name: kernel for kernel in (*entered, *found.kernels.values())}
-    return [kernel for kernel in kernels.values() if file_hash(path) in _file_hashes(kernel)]
+    return found
 
 
 def with_edit(built: Built, original: Manifest, edited: Path, arch: str, name: str) -> Manifest:

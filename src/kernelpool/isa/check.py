@@ -10,7 +10,6 @@ from kernelpool.isa.codeobject import CodeObject
 from kernelpool.isa.descriptor import Descriptor
 from kernelpool.isa.flow import Program, programs
 from kernelpool.isa.hazards import hazards
-from kernelpool.isa.references import references
 from kernelpool.isa.waits import early_uses
 
 
@@ -118,9 +117,8 @@ def _stranded_addresses(edited: CodeObject, original: CodeObject) -> Iterator[Fi
     if extents(edited) == extents(original):
         return
     for program in programs(edited):
-        own = set(program.own)
-        for reference in references(program.code):
-            if reference.target is None and reference.position in own:
+        for reference in filter(None, map(program.references.get, program.own)):
+            if reference.target is None:
                 each = program.code[reference.position]
                 message = "the code changed size, and the address computed from this was not adjusted"
                 yield Finding("address", program.kernel.name, each.address, each.text, message)

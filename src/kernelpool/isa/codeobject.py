@@ -1,5 +1,6 @@
 """An AMD code object as a loader sees it: segments, kernels and their arguments. It needs no LLVM."""
 
+import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -129,7 +130,7 @@ def _segment(file: elf.Elf, segment: elf.Segment) -> Segment:
 def _kernels(file: elf.Elf, target: str, metadata: dict[str, Any]) -> dict[str, Kernel]:
     described = {str(entry.get(".symbol")): entry for entry in metadata.get("amdhsa.kernels", [])}
     sizes = {symbol.value: symbol.size for _, symbol in file.symbols if symbol.type == elf.STT_FUNC}
-    kernels = []
+    kernels, starts = [], sorted([*sizes, MAX_IMAGE_BYTES])
     for name, symbol in file.symbols:
         if not name.endswith(".kd") or symbol.type != elf.STT_OBJECT or symbol.section == elf.SHN_UNDEF:
             continue
@@ -138,7 +139,7 @@ def _kernels(file: elf.Elf, target: str, metadata: dict[str, Any]) -> dict[str, 
             raise BinaryError(f"corrupt: the descriptor {name} lies outside the file's sections")
         decoded = Descriptor(raw, target.partition(":")[0])
         entry = symbol.value + decoded.entry_offset
-        following = min((address for address in sizes if address > entry), default=MAX_IMAGE_BYTES)
+        following = starts[min(bisect.bisect(starts, entry), len(starts) - 1)]
         code = _bytes_at(file, entry, sizes.get(entry) or following - entry, elf.SHF_EXECINSTR)
         if not code:
             raise BinaryError(f"corrupt: the descriptor {name} points at {entry:#x}, where there is no code")
@@ -153,8 +154,11 @@ def _bytes_at(file: elf.Elf, address: int, size: int, flags: int = 0) -> bytes:
     index = file.section_at(address)
     if index is None or file.sections[index].flags & flags != flags:
         return b""
-    start = address - file.sections[index].address
-    return file.content(index)[start : start + size]
+    section = file.sections[index]
+    start = address - section.address
+    return elf.cut(
+        file.data, section.offset + start, max(min(size, section.file_size - start), 0), "a kernel"
+    )
 
 
 def _integer(mapping: dict[str, Any], key: str, default: int | None = None) -> int:

@@ -10,8 +10,8 @@ MOST_FILE_BYTES = 1 << 30
 
 
 def read_file(path: Path) -> bytes:
-    if path.exists() and not path.is_file():
-        raise KernelpoolError(f"{path}: not a file")
+    if not path.is_file():
+        raise KernelpoolError(f"{path}: {'not a file' if path.exists() else 'there is no such file'}")
     if path.stat().st_size > MOST_FILE_BYTES:
         raise KernelpoolError(f"{path}: larger than the limit of {MOST_FILE_BYTES} bytes")
     return path.read_bytes()

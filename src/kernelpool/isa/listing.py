@@ -10,7 +10,6 @@ from typing import NamedTuple
 from kernelpool.isa import codeobject, cubin, effects, elf, nvidia
 from kernelpool.isa.codeobject import Argument
 from kernelpool.isa.flow import CALLS, Program, programs
-from kernelpool.isa.references import references
 
 CATEGORIES = ("matrix", "vector", "scalar", "global", "lds", "dpp", "wait")
 _DPP = re.compile(r"v_\w+_dpp|v_permlane|ds_(swizzle|b?permute)")
@@ -58,7 +57,8 @@ def listings(image: bytes) -> list[Listing]:
 
 def _amd_listing(program: Program) -> Listing:
     kernel, descriptor = program.kernel, program.kernel.descriptor
-    literals = {literal.position for each in references(program.code) for literal in each.literals}
+    references = filter(None, map(program.references.get, program.own))
+    literals = {literal.position for each in references for literal in each.literals}
     lines = []
     for index in program.own:
         each = program.code[index]
