@@ -75,8 +75,12 @@ def callable_plan(
             return result.contiguous(memory_format=memory_format)
         return given if result is given else given.copy_(result)
 
+    is_one_packed = formats == [torch.contiguous_format]
+
     def run(tensors: Sequence[Any], addresses: list[int]) -> Any:
         results = function(*tensors, *options)
+        if is_one_packed and tensors[first] is None and type(results) is Tensor:
+            return results.contiguous()
         if len(formats) > 1:
             return tuple(map(settle, results, tensors[first:], formats))
         return settle(results if isinstance(results, Tensor) else results[0], tensors[first], formats[0])

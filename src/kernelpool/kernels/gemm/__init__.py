@@ -11,8 +11,12 @@ FAMILIES = {
     "widened": CPU,
 }
 _IS_PLAIN = "not (sliced or transposed) and k % 8 == 0"
+# The bounds are where each family stopped beating the next on an H100. Other chips are unmeasured, and leave
+# more to the vendor.
 DEFAULTS = (
-    ("gemv", _IS_PLAIN),
-    ("skinny", f"{_IS_PLAIN} and m <= (128 if arch == 'sm_90' else 16)"),
+    ("gemv", f"{_IS_PLAIN} and (arch != 'sm_90' or b * n * k > 5000000 or k <= 1024)"),
+    ("skinny", f"{_IS_PLAIN} and m <= (32 if arch == 'sm_90' else 16)"),
+    ("skinny", f"{_IS_PLAIN} and arch == 'sm_90' and b * n * k * max(m, 256) <= 1200000000"),
+    ("hopper", "k <= 384"),
     ("vendor", ANYWHERE),
 )

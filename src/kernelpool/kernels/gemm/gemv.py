@@ -84,8 +84,11 @@ def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
     if problem.m > 1 or problem.dtype not in HALVES:
         return
     ahead, one_load = 8 * has_dependent_launch(target), 8 * lanes_of(target)
-    # Blocks small enough to spread evenly over the SMs, and steps that leave little of the last one empty.
-    rows = min(next_pow2(cdiv(problem.b * problem.n, 8 * target.cus)), 8)
-    for bn, most_k in ((min(rows, 2), 4096), (rows, 1024), (1, 4096), (min(rows, 4), 2048), (2 * rows, 512)):
-        bk = max(min(next_pow2(problem.k), most_k), one_load)
-        yield types_of(problem) | {"bn": bn, "bk": bk, "warps": min(bk // one_load, 4), "ahead": ahead}
+    most_rows = next_pow2(cdiv(problem.b * problem.n, 8 * target.cus))
+    # The longest step that leaves little of the last one empty, and rows to make up 16 KB in flight.
+    lengths = {max(min(next_pow2(problem.k), most), one_load) for most in (4096, 2048, 1024)}
+    for bk in sorted(lengths, key=lambda bk: (-problem.k % bk > problem.k // 7, -bk)):
+        rows = min(8192 // bk, most_rows * (1 if bk > 512 else 2))
+        for bn in dict.fromkeys([rows, max(rows // 2, 1)]):
+            tiling = types_of(problem) | {"bn": bn, "bk": bk, "warps": min(bk // one_load, 4)}
+            yield from (tiling | {"ahead": mib} for mib in dict.fromkeys([ahead // 2, ahead // 8, ahead]))

@@ -1,5 +1,6 @@
 """Which tilings are worth racing: those that a rough model of the chip ranks first."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,8 @@ from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
 MOST_SKINNY_ROWS = 512
-_RACED = 8
+_RACED = 12
+_RACED_OF_A_SPLIT = 4
 _PIPELINES = ((128, 4), (128, 6), (256, 4), (512, 3))  # the bytes of K in a step, and the steps in flight
 
 
@@ -109,20 +111,32 @@ def _form(problem: Any, operands: Operands) -> str:
 def _ranked(
     tilings: Iterable[Tiling], problem: Any, operands: Operands, target: Target, count: int
 ) -> Iterator[Parameters]:
-    yield from map(_parameters, sorted(tilings, key=lambda t: estimate(t, problem, operands, target))[:count])
+    """The best by `estimate`, and of each split only a few, since that is where it errs most."""
+    seen: collections.Counter[int] = collections.Counter()
+    for tiling in sorted(tilings, key=lambda t: estimate(t, problem, operands, target)):
+        if seen[tiling.split] < _RACED_OF_A_SPLIT and seen.total() < count:
+            seen[tiling.split] += 1
+            yield _parameters(tiling)
 
 
 def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> float:
-    """A score for ranking tilings, in roughly microseconds of an H100. It is never shown as a time."""
-    item, length = DTYPE_BYTES[operands.x], cdiv(cdiv(problem.k, t.bk), t.split) * t.bk
+    """A score for ranking tilings, fitted to races on an H100. It is never shown as a time."""
+    steps, step_bytes = cdiv(cdiv(problem.k, t.bk), t.split), (t.bm + t.bn) * t.bk * DTYPE_BYTES[operands.x]
     blocks = problem.b * cdiv(problem.m, t.bm) * cdiv(problem.n, t.bn) * t.split
-    turns = cdiv(blocks, target.cus)
-    loading = turns * (min(t.bm, problem.m) + t.bn) * length * item / 50e3
-    multiplying = turns * t.bm * t.bn * length * item / (4e6 if (t.bn if t.swap else t.bm) >= 64 else 1.5e6)
-    waiting = cdiv(turns, 2) * length / t.bk * (0.1 + 0.7 / (t.stages - 1))
-    summing = 0 if t.split == 1 else (0.4 if t.cluster else 1.5) + turns * t.bm * t.bn / 1e4
-    bounds = (problem.traffic / 2.9e6, loading, multiplying, waiting)
-    return float(sum(bound**3 for bound in bounds) ** (1 / 3) + summing)
+    shared = t.stages * step_bytes + t.cluster * cluster_sum.shared_bytes(t.bn, t.bm)
+    resident = min(max(target.shared_bytes // shared, 1), 6)
+    # A cluster stays within one group of SMs, so large ones leave some idle.
+    turns = cdiv(blocks, target.cus * 10 // 11 if t.cluster and t.split >= 4 else target.cus)
+    waiting = cdiv(turns, resident) * steps * 0.26
+    moving = (
+        (turns + blocks / target.cus)
+        / 2
+        * (steps * step_bytes * 1.4e-5 + (t.split > 1) * t.bm * t.bn * 7.3e-4)
+    )
+    bound = (waiting**3 + moving**3 + (problem.traffic / 3e6) ** 3) ** (1 / 3)
+    # The less of an SM a launch fills, the sooner the next one starts beside it.
+    crowding = 0.32 * min(turns / resident, 1) + shared * 1e-5
+    return float(bound + crowding + 1.2 * (t.split > 1 and not t.cluster))
 
 
 def _parameters(tiling: Tiling) -> Parameters:
