@@ -56,7 +56,9 @@ def defaults(site: Site) -> Iterator[Choice]:
 def own_defaults(site: Site) -> Iterator[Choice]:
     """The defaults as they are with no pack."""
     for winner in winners.nearest(table.bundled(site.target, site.op.name), site.problem):
-        if not staleness(winner.kernel, winner.digest):
+        # For a size beyond the winner's own, the rules choose better than its too small tiles would.
+        covers = winners.split(winner.problem) >= winners.split(site.problem)
+        if covers and not staleness(winner.kernel, winner.digest):
             reason = f"the bundled winner for {winner.problem.sizes}"
             yield Choice(catalogue.find(winner.kernel), reason, is_miss=winner.problem != site.problem)
     yield from by_rule(site)
