@@ -42,7 +42,7 @@ def test_a_ptx_edit_is_raced(cli, edit):
     edit("dots.ptx", "\tret;", "\tnanosleep.u32 200000;\n\tret;", to="slow.ptx")
     [row] = json.loads(cli("isa", "race", "dots.ptx", "slow.ptx", *SHAPE, "--json"))
     assert row["verdict"] == "slower"
-    edit("dots.ptx", "%b, %sum;", "%a, %sum;", to="wrong.ptx")
+    edit("dots.ptx", "%sum, %a, %b,", "%sum, %a, %a,", to="wrong.ptx")
     assert "edited kernel is wrong" in cli("isa", "race", "dots.ptx", "wrong.ptx", *SHAPE, fails=True)
 
 

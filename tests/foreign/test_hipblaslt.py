@@ -1,5 +1,6 @@
 """`custom.config`, on our own kernels, and on hipBLASLt's if KERNELPOOL_TEST_TENSILE names their folder."""
 
+import functools
 import os
 import random
 import re
@@ -11,7 +12,9 @@ import yaml
 from kernelpool.build.languages import hip
 from kernelpool.errors import KernelpoolError
 from kernelpool.foreign import files
+from kernelpool.foreign.hipblaslt import load
 from kernelpool.foreign.hipblaslt.semantics import _reciprocal
+from kernelpool.foreign.hipblaslt.writer import with_config
 from kernelpool.isa import codeobject
 from kernelpool.isa.disassemble import disassemble
 from kernelpool.manifest import Launch, Source
@@ -58,6 +61,7 @@ def write_source(image):
     Path("k.s").write_text(re.sub(r"(?m)^\.amd(gcn_target|hsa_code_object_version).*\n", "", text))
 
 
+@functools.cache
 def compiled(**constants):
     source = Source("hip", str(Path(__file__).with_name("column_major.hip")), "", constants)
     return hip.compile_launch(Launch(source, (), ()), None, "gfx942").image
@@ -112,6 +116,26 @@ def test_damaged_blocks_give_clear_errors(cli):
             files.load(Path("k.s"))
         except KernelpoolError as error:
             assert "k.s" in str(error)
+
+
+@pytest.mark.parametrize("cus", [1, 7, 304])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1, 1), (70, 130, 1031), (4103, 4103, 1031), (64 * 19, 64 * 16, 64)]
+)
+def test_stream_k_shares_out_every_step_once(cus, m, n, k):
+    write_source(compiled())
+    semantics = "AddressWorkspace AddressFlags ItersPerTile TotalIters SKItersPerWG SKGrid SKTilesAndSplit SKExtraIters"
+    tensile_test(semantics, "StreamKNoBatch One One", macrotile=(64, 64, 32))
+    [kernel] = load(Path("k.s"), with_config(Path("k.s"), Path("test.yaml"), "us", "", "")[1])
+    facts, [launch] = {"m": m, "n": n, "k": k, "b": 1, "cus": cus}, kernel.launches
+    steps, total, each, blocks, shared, extra = (evaluate(arg.value, facts) for arg in launch.args[2:])
+    tiles = -(-m // 64) * -(-n // 64)
+    assert (steps, total) == (-(-k // 32), tiles * steps)
+    assert 0 < blocks == evaluate(launch.grid[0], facts) <= cus
+    assert each * blocks + extra == shared * steps and each > 0 and extra < blocks
+    assert (tiles - shared) % blocks == 0
+    sizes = [(evaluate(space.bytes, facts), space.starts) for space in kernel.workspace]
+    assert sizes == [(blocks * 64 * 64 * 4, "any"), (blocks * 4, "zero")]
 
 
 def test_division_constants_divide():

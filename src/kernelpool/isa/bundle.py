@@ -13,7 +13,7 @@ MOST_BYTES = 1 << 30
 _ENTRY = struct.Struct("<QQQ")
 # By version: what follows the magic, version and method. The last two are the plain size and its hash.
 _COMPRESSED_HEADERS = {1: struct.Struct("<I8s"), 2: struct.Struct("<II8s"), 3: struct.Struct("<QQ8s")}
-_AMD = "amdgcn-amd-amdhsa-"
+_AMD = "-amd-amdhsa-"
 
 
 def is_bundle(data: bytes) -> bool:
@@ -22,7 +22,11 @@ def is_bundle(data: bytes) -> bool:
 
 def code_objects(data: bytes) -> dict[str, bytes]:
     """The AMD entries, by target."""
-    return {_target(name): image for name, image in _entries(_inflate(data)) if _AMD in name and image}
+    return {
+        _target(name): image
+        for name, image in _entries(_inflate(data))
+        if _AMD in name and "spirv" not in name and image
+    }
 
 
 def replace(data: bytes, target: str, image: bytes) -> bytes:

@@ -16,9 +16,7 @@ MOST_ERRORS = 20
 MARK = "kernelpool$"
 LLVM_PLACE = re.compile(r"<inline asm>:(\d+):(\d+): ")
 
-_TARGET = re.compile(
-    r'\.amdgcn_target\s+"amdgcn-amd-amdhsa-(?:unknown)?-(gfx\w+(?::(?:xnack|sramecc)[+-])*)"'
-)
+_TARGET = re.compile(r'\.amdgcn_target\s+"amd[\w.]+-amd-amdhsa-\w*-(gfx\w+(?::(?:xnack|sramecc)[+-])*)"')
 _VERSION = re.compile(r"\.amdhsa_code_object_version\s+([456])\b")
 _WAVE32 = re.compile(r"\.amdhsa_wavefront_size32\s+([01])\b")
 _HALF = re.compile(r"\.[lh]\b(?<=[\d\]]..)")
@@ -142,8 +140,8 @@ def read(text: str, name: str, fallback: str | None = None) -> Source:
     version = _directive(_VERSION, text)
     wave_size = (32 if wave32[1] == "1" else 64) if wave32 else default_wave_size(target)
     halves = is_cdna(target) or _HALF.search(text) is not None
-    # Newer compilers spell out the triple's empty field, which this LLVM takes for another target.
-    text = text.replace('"amdgcn-amd-amdhsa-unknown-', '"amdgcn-amd-amdhsa--')
+    if declared := _directive(_TARGET, text):  # newer compilers spell the triple as this LLVM cannot read it
+        text = text.replace(declared[0], f'.amdgcn_target "amdgcn-amd-amdhsa--{target}"')
     return Source(text, name, Dialect(target, wave_size, int(version[1]) if version else 5, halves))
 
 

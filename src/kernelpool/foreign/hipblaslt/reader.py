@@ -39,7 +39,7 @@ def load(path: Path, content: str) -> list[Kernel]:
     """No kernels for a source that has no such block."""
     if not (config := custom.read(path, content)):
         return []
-    noted = re.search(r"\namdhsa\.target: +\W?amdgcn-amd-amdhsa-\w*-(gfx\w+)", content)
+    noted = re.search(r"\namdhsa\.target: +\W?[\w.]+-amd-amdhsa-\w*-(gfx\w+)", content)
     arch = (declared_target(content) or (noted[1] if noted else "")).partition(":")[0]
     is_external = config.has("Source")
     faults = [
