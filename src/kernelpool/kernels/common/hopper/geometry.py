@@ -11,7 +11,7 @@ from kernelpool.target import shared_limit
 
 ROW_BYTES = 128  # of K in each step: one swizzle atom, and one block of scales
 PIECE_ROWS = 64  # of one wgmma
-MOST_CLUSTER_BLOCKS = 8
+_MOST_CLUSTER_BLOCKS = 8
 _SLOT_STEPS = 8  # a row's block scales for so many steps fill a 32-byte sector
 _MOST_STAGES = 12
 _COMPILER_BYTES = 256  # what Triton may keep in shared memory for its warp specialisation
@@ -144,7 +144,7 @@ def _check(operands: Operands, g: Geometry) -> None:
         "Triton 3.6 has that width for int8": operands.x != "int8" or g.width < 256,
         "a load is whole swizzle atoms": min(g.x_box, g.w_box) >= 8,
         "one operand at most is shared": 1 in (g.share_x, g.share_w),
-        "a cluster has at most 8 blocks": g.split * g.share_x * g.share_w <= MOST_CLUSTER_BLOCKS,
+        "a cluster has at most 8 blocks": g.split * g.share_x * g.share_w <= _MOST_CLUSTER_BLOCKS,
         "a split has no buffers": g.split == 1 or not g.buffers,
         "the buffers divide a tile's stores": g.waves * g.width // g.chunk % max(g.buffers, 1) == 0,
         "the accumulators fit": accumulators + 32 <= g.consumer_registers,

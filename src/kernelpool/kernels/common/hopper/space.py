@@ -4,12 +4,12 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
 from kernelpool.kernels.common.hopper.geometry import (
-    MOST_CLUSTER_BLOCKS,
     PIECE_ROWS,
     ROW_BYTES,
     Tiling,
@@ -19,9 +19,8 @@ from kernelpool.kernels.common.matmul.manifest import Operands
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
-_RACED = 8
+_RACED = 9
 _RACED_OF_A_SHAPE = 3
-_PACINGS = ((0, 0, 1), (6, 0, 1), (12, 1, 1), (12, 0, 0), (12, 1, 0), (0, 0, 0))  # ahead, early, once
 # (bm, bn, consumers) with x cut into pieces, and (bn, consumers) with w.
 _SHAPES = (
     (64, 64, 1),
@@ -34,32 +33,46 @@ _SHAPES = (
 )
 _SWAPPED_SHAPES = ((64, 1), (128, 1), (128, 2), (192, 1))
 _SHARES = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4))
-_CLOCKS_PER_US = 1700
-_SMS_OF_A_GPC = 16
+# By a cluster's size. It lies within one GPC, and an H100's GPCs leave so many SMs over.
+_IDLE_SMS = {1: 0, 2: 0, 3: 15, 4: 12, 5: 32, 6: 30, 8: 12}
+_NEAR_ENOUGH = 1.3  # times the best score
+_PREFETCHED_WHOLE = 9 << 20
 
 
 def tilings(problem: Any, operands: Operands, target: Target) -> Iterator[Parameters]:
     is_irregular = problem.transposed or problem.sliced or problem.w_layout or operands.decode
     if is_irregular or problem.k * DTYPE_BYTES[operands.x] % 16 or problem.n % 8:
         return
-    best = list(itertools.islice(ranked(problem, operands, target), _RACED))
-    # These share the binaries of the first two.
-    paced = (dataclasses.replace(t, ahead=a, early=e, once=o) for t in best[:2] for a, e, o in _PACINGS)
-    for tiling in dict.fromkeys([*best, *(paced if problem.m <= 1024 else ())]):
-        yield {
-            f.name: value
-            for f in dataclasses.fields(tiling)
-            if (value := getattr(tiling, f.name)) != f.default
-        }
+    best = []
+    for tiling in itertools.islice(_ranked(problem, operands, target), _RACED):
+        best.append(tiling)
+        yield _parameters(tiling, _pacings(tiling, problem, operands)[0])
+    # These need no binary of their own.
+    yield from (_parameters(tiling, _pacings(tiling, problem, operands)[1]) for tiling in best[:3])
 
 
-def ranked(problem: Any, operands: Operands, target: Target) -> Iterator[Tiling]:
+def _parameters(tiling: Tiling, pacing: dict[str, int]) -> Parameters:
+    values = vars(tiling) | pacing
+    return {f.name: values[f.name] for f in dataclasses.fields(tiling) if values[f.name] != f.default}
+
+
+def _pacings(t: Tiling, problem: Any, operands: Operands) -> list[dict[str, int]]:
+    """Small inputs are fetched whole beside the launch before. Larger ones would only get in its way."""
+    inputs = problem.b * (problem.m + problem.n) * problem.k * DTYPE_BYTES[operands.x]
+    whole, streamed = {"ahead": 12, "early": 1}, {"ahead": 6, "once": int(problem.m <= t.bm * t.share_w)}
+    if inputs > 3 * _PREFETCHED_WHOLE:
+        return [streamed, streamed | {"ahead": 2}]
+    return [whole, streamed] if inputs <= _PREFETCHED_WHOLE else [streamed, whole]
+
+
+def _ranked(problem: Any, operands: Operands, target: Target) -> Iterator[Tiling]:
     seen: collections.Counter[tuple[int, ...]] = collections.Counter()
-    for tiling in sorted(
-        _candidates(problem, operands, target), key=lambda t: estimate(t, problem, operands, target)
-    ):
+    scores = {t: estimate(t, problem, operands, target) for t in _candidates(problem, operands, target)}
+    limit = math.inf
+    for tiling in sorted(scores, key=scores.__getitem__):
         shape = tiling.bm, tiling.bn, tiling.consumers
-        if seen[shape] < _RACED_OF_A_SHAPE and _fits(operands, tiling):
+        if scores[tiling] <= limit and seen[shape] < _RACED_OF_A_SHAPE and _fits(operands, tiling):
+            limit = min(limit, _NEAR_ENOUGH * scores[tiling])
             seen[shape] += 1
             yield tiling
 
@@ -72,48 +85,54 @@ def _fits(operands: Operands, tiling: Tiling) -> bool:
 
 def _candidates(problem: Any, operands: Operands, target: Target) -> Iterator[Tiling]:
     rows = max(next_pow2(problem.m), 8)
-    widths = [bm for bm in (8, 16, 32, 64, 128) if rows // 8 <= bm <= rows]
-    shapes = [Tiling(bm, bn, consumers) for bm, bn, consumers in _SHAPES if bm <= rows]
-    shapes += [Tiling(bm, bn, consumers, swap=1) for bm in widths for bn, consumers in _SWAPPED_SHAPES]
+    # With block scales, a swapped piece has a factor to fetch for each of its columns.
+    widest = 64 if operands.scales == "block" else 128
+    widths = [bm for bm in (8, 16, 32, 64, 128) if rows // 8 <= bm <= min(rows, widest)]
+    shapes = [(*shape, 0) for shape in _SHAPES if shape[0] <= rows]
+    shapes += [(bm, *shape, 1) for bm in widths for shape in _SWAPPED_SHAPES]
     steps = cdiv(problem.k * DTYPE_BYTES[operands.x], ROW_BYTES)
-    pacing = {"ahead": 12, "early": int(problem.traffic < 24 << 20)}
-    for t, (share_x, share_w) in itertools.product(shapes, _SHARES):
-        has_mates = problem.m > t.bm * (share_w - 1) and problem.n > t.bn * (share_x - 1)
-        if not has_mates or (share_x > 1 and t.bm < 64):
+    for (bm, bn, consumers, swap), (share_x, share_w) in itertools.product(shapes, _SHARES):
+        if problem.m <= bm * (share_w - 1) or problem.n <= bn * (share_x - 1) or (share_x > 1 and bm < 64):
             continue
-        tiles = problem.b * cdiv(problem.m, t.bm) * cdiv(problem.n, t.bn)
-        stores = max(t.bm * t.bn // t.consumers * DTYPE_BYTES[operands.out] // (PIECE_ROWS * ROW_BYTES), 1)
-        most = min(steps, 2 * target.cus // tiles, MOST_CLUSTER_BLOCKS // (share_x * share_w))
-        splits = [split for split in (1, 2, 3, 4, 5, 8) if split <= most]
-        ways = [{"buffers": buffers} for buffers in (4, 2, 1) if stores % buffers == 0]
-        for way, resident in itertools.product([*ways, *({"split": split} for split in splits)], (2, 1)):
-            yield dataclasses.replace(t, share_x=share_x, share_w=share_w, resident=resident, **way, **pacing)
+        tiles, mates = problem.b * cdiv(problem.m, bm) * cdiv(problem.n, bn), share_x * share_w
+        stores = _stores(bm * bn // consumers, operands)
+        ways = [(1, buffers) for buffers in (4, 2, 1) if stores % buffers == 0]
+        most = min(steps, target.cus // tiles)
+        ways += [(split, 0) for split in range(2 - swap, min(most, 8) + 1) if split * mates in _IDLE_SMS]
+        for (split, buffers), resident in itertools.product(ways, (2, 1) if bm + bn <= 256 else (1,)):
+            yield Tiling(bm, bn, consumers, swap, split, share_x, share_w, resident, buffers)
+
+
+def _stores(values: int, operands: Operands) -> int:
+    return max(values * DTYPE_BYTES[operands.out] // (PIECE_ROWS * ROW_BYTES), 1)
 
 
 def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> float:
-    """A score for ranking tilings, in roughly microseconds of an H100. It is never shown as a time."""
+    """A score for ranking tilings, fitted to an H100's microseconds. It is never shown as a time."""
     steps = cdiv(cdiv(problem.k * DTYPE_BYTES[operands.x], ROW_BYTES), t.split)
     cluster = t.split * t.share_x * t.share_w
     blocks = problem.b * cdiv(problem.m, t.bm * t.share_w) * cdiv(problem.n, t.bn * t.share_x) * cluster
-    # A cluster lies within one GPC, and these differ in size.
-    sms = (
-        target.cus
-        if cluster <= 2
-        else max(target.cus // _SMS_OF_A_GPC, 1) * (_SMS_OF_A_GPC // cluster * cluster)
-    )
-    turns = (
-        cdiv(blocks, sms)
-        if sms >= target.cus or blocks <= sms or not t.buffers
-        else 2 * cdiv(blocks, target.cus)
-    )
-    width = t.bm if t.swap else t.bn
-    pieces = t.bm * t.bn // (PIECE_ROWS * width)
-    product = max(2 * width, 80 + width)
-    in_turn = pieces // t.consumers * (product + (150 + width // 2 if operands.x == "fp8" else 0))
-    multiplying = turns * steps * max(pieces * product, in_turn) / _CLOCKS_PER_US
-    receiving = turns * steps * (t.bm + t.bn) * ROW_BYTES / 1e5
-    from_l2 = blocks * steps * (min(t.bm, problem.m) / t.share_x + t.bn / t.share_w) * ROW_BYTES / 6e6
-    bounds = (problem.traffic / 3e6, multiplying, receiving, from_l2)
-    storing = turns * t.bm * t.bn / (3e4 + 1e4 * t.buffers if t.buffers else 1.2e4)
-    fixed = 0.5 * (t.split > 1) + 0.3 * (cluster > t.split) + 0.05 * cluster + 0.7 * (t.resident == 1)
+    turns = cdiv(blocks, max(target.cus - _IDLE_SMS[cluster], cluster))
+    if t.buffers and _IDLE_SMS[cluster] and turns > 1:  # persistent clusters that found no room start last
+        turns = 2 * cdiv(blocks, target.cus)
+    promotes, rows, width = operands.x == "fp8", min(t.bm, problem.m), t.bm if t.swap else t.bn
+    step_bytes, pieces = (t.bm + t.bn) * ROW_BYTES, t.bm * t.bn // (PIECE_ROWS * width)
+    staging = t.consumers * t.buffers * PIECE_ROWS * min(width, PIECE_ROWS) * 2
+    stages = min((target.shared_bytes // t.resident - 2048 - staging) // step_bytes, 12)
+
+    product = max(2 * width, 40 + width)  # in clocks
+    clocks = max(pieces * product, pieces // t.consumers * (product + promotes * (220 + width // 2)))
+    # Two blocks of one launch may land on one SM, and then share its matrix unit.
+    clocks = max(clocks, 1.3 * pieces * product * (t.resident > 1 and cluster > 2))
+    of_a_step = (clocks / 1620, step_bytes / 1.3e5, 0.7 / max(stages - 1 + promotes, 1))
+    from_l2 = blocks * steps * (rows / t.share_x + t.bn / t.share_w) * ROW_BYTES / 7e6
+    unevenness = 1 + 0.04 * (t.split > 1) + 0.15 * (turns > 1) * (turns * target.cus / blocks - 1)
+    from_memory = problem.traffic / min(3e6, 5.5e4 * blocks / turns) * unevenness
+    bounds = (from_memory, from_l2, *(turns * steps * time for time in of_a_step))
+    if t.buffers:
+        waits = t.buffers < _stores(t.bm * t.bn // t.consumers, operands)
+        storing = turns * rows * t.bn * DTYPE_BYTES[operands.out] / (7.5e4 if waits else 8.6e4)
+    else:
+        storing = turns * rows * t.bn / 8e3 + 0.3 * (t.split > 1)
+    fixed = 0.16 * (cluster > t.split) + 0.02 * cluster + 0.5 * (t.resident == 1)
     return float(sum(bound**4 for bound in bounds) ** (1 / 4) + storing + fixed)
