@@ -151,7 +151,7 @@ def _type(arg: Arg, is_gluon: bool) -> str:
             raise ManifestError(f"argument {arg.name} needs a type such as *bf16 or i32")
         return f"*{_TYPES.get(element, element)}" if arg.is_address else arg.type
     # Triton evaluates this text, so it is put together from numbers and known words alone.
-    bits, box = 8 * DTYPE_BYTES[tensor_map.dtype], [int(size) for size in tensor_map.box]
+    bits, box = 8 * DTYPE_BYTES[tensor_map.dtype], _block(tensor_map)
     layout = f",NVMMASharedLayout({int(tensor_map.swizzle)}, {bits}, {len(box)})" if is_gluon else ""
     return f"tensordesc<{_TYPES.get(tensor_map.dtype, tensor_map.dtype)}{box}{layout}>"
 
@@ -171,12 +171,18 @@ def _is_baked(arg: Arg, known: Guarantees) -> bool:
     return arg.type in _WIDTHS and known.is_one(arg.value)
 
 
+def _block(tensor_map: TensorMap) -> list[int]:
+    """Triton knows only powers of two. A kernel with any other box issues its copies itself, in PTX."""
+    return [1 << (int(size) - 1).bit_length() for size in tensor_map.box]
+
+
 def _box(tensor_map: TensorMap | None) -> object:
     return tensor_map and (tensor_map.dtype, tensor_map.box, tensor_map.swizzle)
 
 
 def _expanded(arg: Arg, tensor_map: TensorMap, box: list[int], swizzle: int) -> list[Arg]:
     """Triton passes a descriptor's shape and strides after it."""
+    box = box if _block(tensor_map) == list(tensor_map.box) else list(tensor_map.box)
     # Its swizzle is CUDA's enum, in which 1, 2 and 3 mean 32, 64 and 128 bytes.
     encoded = dataclasses.replace(tensor_map, box=tuple(box), swizzle=swizzle and 16 << swizzle)
     return [
