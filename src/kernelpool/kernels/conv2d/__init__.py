@@ -17,15 +17,20 @@ FAMILIES = {
     "implicit": ANY_GPU,
     "vendor": ANYWHERE,
 }
-# The vendor library is hard to beat on one large group, unless it needs a second pass for the bias.
+_IS_VECTORISED = "layout == 'nhwc' and not sliced and cg % 4 == 0"
+# On one large group the vendor library is hard to beat, unless it needs a second pass for the bias.
 DEFAULTS = (
     ("depthwise", "cg == 1 and (kg == 1 or layout == 'nchw') and rows.taps * columns.taps <= 9"),
-    ("halo", "g > 1"),
+    ("halo", "g > 1 and (cg < 32 or layout == 'nchw')"),
     ("sliding", "True"),
-    ("dense", "min(c, k) >= 32 and (max(c, k) <= 64 or c <= 256 and pixels * k <= 1 << 22)"),
-    ("stem", "True"),
+    ("dense", "min(c, k) >= 32 and (bias or c <= 64 or pixels * c * k <= 1 << 31)"),
+    ("stem", "vendor == 'nvidia' and c <= 4"),
     ("depthwise", "True"),
-    ("grouped", "cg < 12"),
-    ("implicit", "layout == 'nhwc' and not (mixed or sliced) and cg % 4 == 0 and (g > 1 or bias and r == 1)"),
+    ("grouped", "cg <= 16"),
+    ("implicit", "g > 1 and 1 < cg <= 128"),
+    (
+        "implicit",
+        f"arch == 'sm_90' and {_IS_VECTORISED} and (bias or r == 1 and pixels * (c + k) <= 3 << 20)",
+    ),
     ("vendor", ANYWHERE),
 )

@@ -5,6 +5,7 @@ tile's places and their halo are staged in shared memory, 64 channels at a time,
 starts at another row of that one matrix. Wide images are first cut into strips, to keep the halo small.
 """
 
+import itertools
 from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, members
@@ -31,9 +32,9 @@ def _layout(places: int, staged: int, slots: int) -> dict[str, int]:
     }
 
 
-def _line(places: int, staged: int) -> dict[str, str]:
+def _line(places: int | str, staged: int | str) -> dict[str, str]:
     """Neighbouring rows, and neighbouring images, share the padding between them. Strips cannot."""
-    room = f"(({staged - places} // 2 - columns.dilation) // rows.dilation)"
+    room = f"((({staged} - {places}) // 2 - columns.dilation) // rows.dilation)"
     whole = "max(columns.outputs, columns.size + columns.after)"
     strips = f"(1 if {whole} <= {room} else cdiv(columns.outputs, {room} - 2 * columns.dilation))"
     width = f"cdiv(columns.outputs, {strips})"
@@ -67,8 +68,8 @@ def kernel(dtype: str, places: int, staged: int, slots: int, planar: str = "", b
     return after_relaying(manifest, dtype) if "w" in planar else manifest
 
 
-def _has_room(places: int, staged: int) -> str:
-    return f"2 * (rows.dilation * (2 * columns.dilation + 4) + columns.dilation) <= {staged - places}"
+def _has_room(places: int | str, staged: int | str) -> str:
+    return f"2 * (rows.dilation * (2 * columns.dilation + 4) + columns.dilation) <= {staged} - {places}"
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
@@ -76,19 +77,18 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         return
     if tuple(describe.filter_class(problem).values()) != (3, 3, 1, 1):
         return
-    facts, costs = problem.values | problem.derived, {}
-    for places in range(32, 257, 16):
-        for staged in (128, 256, 384):
-            if evaluate(_has_room(places, staged), facts):
-                # Under 128 places a product waits for its weights, and the copier sets the pace.
-                turns = cdiv(evaluate(_line(places, staged)["tiles"], facts), target.cus)
-                costs[places, staged] = turns * (max(places, 96 + places // 4) + 24 + staged // 32)
+    call, costs = problem.values | problem.derived, {}
+    has_room, tiles = _has_room("places", "staged"), _line("places", "staged")["tiles"]
     common = describe.operand_class(problem) | {"planar": describe.planar(problem)}
+    for places, staged in itertools.product(range(32, 257, 16), (128, 256, 384)):
+        facts = call | {"places": places, "staged": staged}
+        if evaluate(has_room, facts):
+            # Under 128 places a product waits for its weights. Gathering a planar input is slower than both.
+            pace = max(places, 96 + places // 4, staged if problem.layout == "nchw" else 0)
+            costs[places, staged] = cdiv(evaluate(tiles, facts), target.cus) * (pace + 16 + staged // 32)
     for places, staged in sorted(costs, key=costs.__getitem__)[:4]:
-        fitting = [
-            s
-            for s in (6, 5, 4, 3)
-            if _ALIGNMENT + _layout(places, staged, s)["end"] < target.shared_bytes - 512
-        ]
-        for slots in [3, fitting[0]] if problem.c <= 64 else fitting[:1]:
-            yield common | {"places": places, "staged": staged, "slots": slots}
+        # Three slots hold all the weights for 64 channels. The compiler needs a few bytes too.
+        room = (target.shared_bytes - 512 - _ALIGNMENT - _layout(places, staged, 0)["end"]) // (
+            3 * TAP_BYTES.value
+        )
+        yield common | {"places": places, "staged": staged, "slots": 3 if problem.c <= 64 else min(room, 6)}

@@ -101,6 +101,11 @@ def _shared(tile: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def _swizzled(row: gl.tensor, chunk: gl.tensor) -> gl.tensor:
+    return warp.swizzled(row * 8 + chunk, 8)
+
+
+@gluon.jit
 def _turns(line: gl.tuple) -> gl.tensor:
     return gl.cdiv(line.tiles - gl.program_id(0), gl.num_programs(0))
 
@@ -147,7 +152,7 @@ def _spread(located: gl.tuple) -> gl.tuple:
     chunks: gl.tuple = ()
     for i in gl.static_range(8 * len(located)):
         lane = i % 8 * 4 + thread % 32 // 8
-        staged_at = warpgroup.swizzled(thread // 32 * 32 + lane, thread % 8) + i // 8 * 128 * 128
+        staged_at = _swizzled(thread // 32 * 32 + lane, thread % 8) + i // 8 * 128 * 128
         chunks += ((warp.from_lane(located[i // 8], lane), staged_at),)
     return chunks
 
@@ -201,7 +206,7 @@ def _gather_inputs(
                 ),
             )
         for chunk in gl.static_range(8):
-            warp.write_pairs(buffer + warpgroup.swizzled(warp.threads(), chunk) + i * 128 * 128, held[chunk])
+            warp.write_pairs(buffer + _swizzled(warp.threads(), chunk) + i * 128 * 128, held[chunk])
 
 
 @gluon.jit
@@ -215,10 +220,7 @@ def _copy_filters(
     for step in range(steps):
         use, channel = turn * steps + step, step // 3 * 64 + thread % 8 * 8
         address = (
-            shared
-            + tile.filters
-            + use % tile.slots * (3 * TAP_BYTES)
-            + warpgroup.swizzled(thread // 8, thread % 8)
+            shared + tile.filters + use % tile.slots * (3 * TAP_BYTES) + _swizzled(thread // 8, thread % 8)
         )
         _wait_emptied(shared + FILTERS, use, tile.slots)
         if use < tile.slots or not are_kept:
@@ -257,7 +259,7 @@ def _write_out(
     if tile.planar_y:
         for chunk in range(gl.minimum(8, (sizes.k - first_k) // 8)):
             for i in gl.static_range(len(located)):
-                address = shared + tile.results + warpgroup.swizzled(thread, chunk) + i * 128 * 128
+                address = shared + tile.results + _swizzled(thread, chunk) + i * 128 * 128
                 warp.scatter_out(
                     out + (first_k + chunk * 8) * ys.c + located[i], ys.c, address, located[i] >= 0
                 )
@@ -316,7 +318,7 @@ def _multiply(
     _wait_emptied(shared + RESULTS, turn, 1)
     sums = warpgroup.finished(sums)
     _give_back(shared, turn * depth + depth - 1, tile)
-    mine = warpgroup.swizzled(thread % 32 // 16 * 8 + thread % 8, thread // 32 * 2 + thread // 8 % 2)
+    mine = _swizzled(thread % 32 // 16 * 8 + thread % 8, thread // 32 * 2 + thread // 8 % 2)
     for start in gl.static_range(0, tile.places, 16):
         pairs: gl.tuple = ()
         for i in gl.static_range(start // 2, start // 2 + 8, 2):

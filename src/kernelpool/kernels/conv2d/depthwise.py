@@ -147,14 +147,12 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     if problem.rows.dilation * problem.columns.dilation > 1 or max(problem.s, problem.columns.stride) > 2:
         patches = [(1, 1, 4 if taps <= 9 else 1)]
     elif is_spatial:
-        patches = [(7, 2, 1), (14, 2, 1), (7, 4, 1)] if problem.s == 1 and taps <= 9 else [(4, 2, 1)]
+        patches = [(7, 2, 1), (14, 2, 1)] if problem.s == 1 and taps <= 9 else [(4, 2, 1)]
+    elif taps > 9:  # the time to compile grows steeply with the loads
+        patches = [(4 if taps <= 25 else 2, 4, 1)]
     else:
-        patches = (
-            [(4, 4, 2), (7, 4, 2), (4, 7, 2), (2, 4, 2), (4, 4, 4)]
-            if taps <= 9
-            else [(4, 4, 1) if taps <= 25 else (2, 4, 1)]
-        )
+        patches = [(7, 4, 2), (4, 7, 2), (4, 4, 2)] if problem.s == 1 else [(2, 4, 2), (4, 4, 2)]
     for th, tw, v in patches:
         patch = {"th": th, "tw": tw, "v": 1 if is_spatial else min(v, lanes), "spatial": int(is_spatial)}
-        for start in describe.launch_classes(problem, target, 0, 4, 64):
+        for start in describe.launch_classes(problem, target, 64, 0):
             yield common | patch | start

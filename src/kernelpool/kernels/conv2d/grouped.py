@@ -89,7 +89,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     cg, kg = problem.cg, problem.kg
     if problem.dtype not in describe.HALVES or problem.g == 1 or not 1 < max(cg, kg) <= WIDEST_GROUP:
         return
-    for bm, side in ((128, 16), (128, 32), (256, 32)):
+    for bm, side in ((128, 32), (128, 16)):
         if groups := side // max(cg, kg):
             bk, bn = (max(next_pow2(groups * width), 16) for width in (cg, kg))
             groups = math.gcd(min(bk // cg, bn // kg), problem.g)

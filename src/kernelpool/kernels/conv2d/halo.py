@@ -1,13 +1,13 @@
 """Depthwise and grouped convolution on NVIDIA's matrix units, from a tile of the image in shared memory.
 
 A block copies a tile and its halo once, and each warp computes 8 of its output channels. Channels move in
-*chunks* of 8, which are 16 bytes. The device code is in `halo_kernel.py` and `halo_sums.py`.
+*chunks* of 8, which are 16 bytes. The device code starts in `halo_kernel.py`.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch
+from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, next_pow2, tensor_map
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.halo_kernel import halo_mma
 from kernelpool.manifest import Manifest
@@ -16,6 +16,8 @@ from kernelpool.target import Target
 
 MOST_WEIGHT_REGISTERS = 128
 WIDEST_GROUP = 32
+_LONGEST_BOX = 256
+_SIZES = (4, 7, 8, 14, 16, 28, 32)  # few, so that images of many sizes share a binary
 
 
 class Tile(NamedTuple):
@@ -32,18 +34,18 @@ class Tile(NamedTuple):
     fold: int  # the pixels in a matrix row
     ih: int  # inputs
     iw: int
-    staged: int  # the most chunks of a pixel that a block needs
-    chunks: int  # and that a warp does
+    used: int  # the most chunks of a pixel that a block needs
+    staged: int  # that, rounded up to a power of two
+    chunks: int  # the most that a warp needs
     depth: int  # the chunks that a matrix row takes from each input row
     # A matrix's second 8 rows are this many pixels beside its first, or in a narrow tile so many rows lower.
     beside: int
     lower: int
     ow: int  # the pixels that the matrix spans
-    # In shared memory, the bytes from one matrix row to the next, and from one output to the next.
-    pitch: int
-    out_pitch: int
-    filters: int  # where the weights start, after the inputs
+    # Bytes in shared memory, after the inputs.
+    filters: int
     spare: int
+    barrier: int
     end: int
 
 
@@ -53,18 +55,23 @@ def _tile(
     # Where groups start within chunks repeats after this many warps.
     firsts = [8 * index // kg * cg // 8 for index in range(8 * kg * warps)]
     chunks = max(cdiv(((8 * index + 7) // kg + 1) * cg, 8) - first for index, first in enumerate(firsts))
-    staged = chunks + max(b - a for a, b in zip(firsts[::warps], firsts[warps - 1 :: warps], strict=True))
+    used = chunks + max(b - a for a, b in zip(firsts[::warps], firsts[warps - 1 :: warps], strict=True))
     window = cdiv(rw + (fold - 1) * sw, fold)
     ih, iw = (th - 1) * s + r, (tw - fold) * sw + window * fold
     beside, lower = (8 * fold, 0) if tw > 8 * fold else (0, th // 2)
     ow = 8 * fold + beside
-    # An odd number of chunks spreads 8 rows over all the banks.
-    pitch, out_pitch = (fold * staged | 1) * 16, (warps | 1) * 16
-    filters = cdiv(ih * iw, 8 * fold) * 8 * pitch
+    staged = next_pow2(used)
+    filters = cdiv(ih * iw, 16) * 16 * staged * 16
     spare = filters + warps * r * rw * cg * 16
-    end = max(spare + 32 * 16, cdiv(th * ow, 32) * 32 * out_pitch)
-    sizes = (r, rw, s, sw, cg, kg, th, tw, fold, ih, iw, staged, chunks, window * chunks)
-    return Tile(*sizes, beside, lower, ow, pitch, out_pitch, filters, spare, end)
+    barrier = max(spare + 32 * 16, (th * tw + 32) * warps * 16)
+    sizes = (r, rw, s, sw, cg, kg, th, tw, fold, ih, iw, used, staged, chunks, window * chunks)
+    return Tile(*sizes, beside, lower, ow, filters, spare, barrier, barrier + 16)
+
+
+def _fits(tile: Tile, warps: int) -> bool:
+    fills_matrices = tile.tw <= 16 * tile.fold and tile.tw % tile.fold == 0 and 2 * tile.lower in (0, tile.th)
+    can_fold = tile.fold == 1 or (tile.fold, tile.cg, tile.kg) == (2, 1, 1)
+    return fills_matrices and can_fold and tile.th > 1 and 2 <= warps <= 8 >= tile.fold * tile.staged
 
 
 def kernel(
@@ -81,43 +88,47 @@ def kernel(
     fold: int = 1,
     planar: str = "",
     bias: int = 0,
+    tma: int = 0,
     registers: int = 0,
     ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
-    if (
-        tw > 16 * fold
-        or tw % fold
-        or (tw <= 8 * fold and th % 2)
-        or fold not in (1, 2 if cg == kg == 1 else 1)
-    ):
+    tile = _tile(r, rw, s, sw, cg, kg, th, tw, warps, fold)
+    if not _fits(tile, warps):
         raise ValueError("the tile does not fit the matrices")
-    requires = [
-        *describe.operands(dtype, bias),
-        *describe.geometry(r, rw, s, sw),
-        f"cg == {cg} and kg == {kg}",
-    ]
-    requires += [
-        "c % 8 == 0",
-        "k % 8 == 0",
-        "w.align % 16 == 0",
-        "w.span < 1 << 31",
-        f"w.stride0 == {r * rw * cg}",
-    ]
+    requires = [*describe.operands(dtype, bias), *describe.geometry(r, rw, s, sw)]
+    requires += [f"cg == {cg} and kg == {kg}", "c % 8 == 0", "k % 8 == 0"]
+    requires += ["w.align % 16 == 0", "w.span < 1 << 31", f"w.stride0 == {r * rw * cg}"]
     steps = (rw, 1, r * rw) if "w" in planar else (rw * cg, cg, 1)
     requires += [f"w.size{axis} < 2 or w.stride{axis} == {step}" for axis, step in enumerate(steps, 1)]
     for letter, tensor in (("x", "x"), ("y", "out")):
         requires += describe.vectors(tensor, 1 if letter in planar else 8)
         requires += [f"{tensor}.span - 2 * (n - 1) * {tensor}.stride0 < 1 << 31"]  # one image
-    tile = _tile(r, rw, s, sw, cg, kg, th, tw, warps, fold)
     constants = {f"tile.{name}": value for name, value in tile._asdict().items()}
-    constants |= {f"PLANAR_{letter.upper()}": letter in planar for letter in "xwy"}
-    grid = [f"cdiv(k, {8 * warps})", f"cdiv(rows.outputs, {th}) * cdiv(columns.outputs, {tw})", "n"]
-    args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead) + ints("c")
-    shared = tile.end + 16
-    limit = {"maxnreg": registers} if registers else {}
+    constants |= {f"tile.planar_{letter}": letter in planar for letter in describe.LETTERS}
+    wide = f"cdiv(columns.outputs, {tw})"
+    grid = [f"cdiv(k, {8 * warps})", f"cdiv(rows.outputs, {th}) * {wide}", "n"]
+    args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead)
+    args += ints("c") + ints(per_row=f"(1 << 32) // {wide} + 1", wide=True)
+    if tma:
+        requires += [
+            *describe.vectors("x", 8),
+            *describe.vectors("out", 8),
+            "min(x.stride0, x.stride1, x.stride2) > 0",
+        ]
+        for tensor, box, chunks in (("x", (tile.ih, tile.iw), tile.staged), ("out", (th, tw), warps)):
+            args += [
+                tensor_map(f"{tensor}_map", tensor, dtype, (1, *box, 8 * chunks), 16 * chunks * (chunks > 1))
+            ]
     only = launch(
-        halo_mma, grid, args, constants, warps=warps, shared=shared, dependent=bool(dependent), **limit
+        halo_mma,
+        grid,
+        args,
+        constants,
+        warps=warps,
+        shared=tile.end + 1024,
+        dependent=bool(dependent),
+        **({"maxnreg": registers} if registers else {}),
     )
     return Manifest(requires=tuple(requires), launches=(only,))
 
@@ -128,32 +139,33 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         return
     if problem.c % 8 or problem.k % 8 or max(problem.cg, problem.kg // 8) > WIDEST_GROUP:
         return
+    planar = describe.planar(problem)
     shape = describe.filter_class(problem) | {"cg": problem.cg, "kg": problem.kg}
-    common = describe.operand_class(problem) | shape | {"planar": describe.planar(problem)}
+    common = describe.operand_class(problem) | shape | {"planar": planar}
+    common |= {"tma": int(target.arch == "sm_90" and planar in ("", "w"))}
     for th, tw, warps, fold in _tiles(problem):
         th, tw = describe.balanced(rows.outputs, th), describe.balanced(columns.outputs, tw)
+        th, tw = (next(size for size in _SIZES if size >= needed) for needed in (th, max(tw, 7)))
         tw += tw % fold
         sizes = {"th": th + th % 2 * (tw <= 8 * fold), "tw": tw, "warps": warps, "fold": fold}
         tile = _tile(**shape, **sizes)
-        if tile.r * tile.depth <= MOST_WEIGHT_REGISTERS and tile.end <= target.shared_bytes // 3:
-            for start in describe.launch_classes(problem, target, 4, 0, 8, 64):
+        is_small = tile.end <= target.shared_bytes // 3 and max(tile.ih, tile.iw) <= _LONGEST_BOX
+        if _fits(tile, warps) and tile.r * tile.depth <= MOST_WEIGHT_REGISTERS and is_small:
+            for start in describe.launch_classes(problem, target, 64, 0):
                 yield common | sizes | start
-                if fold == 2 and th <= 14 and tw <= 16:
-                    yield common | sizes | start | {"registers": 80 if rows.taps > 5 else 64}
+            if th == 14 and tw <= 16 and tile.chunks == 1 and not planar:
+                yield (
+                    common | sizes | {"ahead": 64, "dependent": 1, "registers": 96 if rows.taps > 5 else 64}
+                    if target.arch == "sm_90"
+                    else common | sizes
+                )
 
 
 def _tiles(problem: Conv) -> list[tuple[int, int, int, int]]:
+    """The most rows and columns, the warps and the fold."""
     is_depthwise = problem.c == problem.k == problem.g
     if problem.layout == "nchw" or problem.sliced:
         return [(7, 32, 4, 2), (14, 32, 2, 2)] if is_depthwise else [(7, 16, 4, 1), (14, 16, 4, 1)]
     if is_depthwise and problem.columns.taps > 3:
-        return [
-            (14, 16, 4, 2),
-            (14, 16, 8, 2),
-            (14, 32, 4, 2),
-            (28, 16, 4, 2),
-            (14, 16, 4, 1),
-            (14, 16, 8, 1),
-            (28, 8, 4, 1),
-        ]
-    return [(14, 16, 8, 1), (7, 16, 8, 1), (14, 16, 4, 1), (7, 16, 4, 1)]
+        return [(14, 16, 4, 2), (14, 32, 4, 2), (7, 32, 4, 2), (28, 16, 4, 2), (14, 16, 4, 1), (7, 16, 4, 1)]
+    return [(14, 16, 4, 1), (7, 16, 4, 1), (14, 16, 8, 1), (7, 16, 8, 1)]

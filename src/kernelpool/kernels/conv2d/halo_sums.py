@@ -29,34 +29,29 @@ def biases(bias: gl.tensor, warp_k: gl.tensor, sizes: gl.tuple, tile: gl.tuple) 
 
 @gluon.jit
 def of_warp(
-    window: gl.tensor,
-    filters: gl.tensor,
+    shared: gl.tensor,
+    first: gl.tensor,
     member: gl.tensor,
     starts: gl.tuple,
     tile: gl.tuple,
-    PLANAR_W: gl.constexpr,
     dtype: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tensor]:
     """The rounded sums, and whether any is not finite.
 
-    `window` is the warp's first chunk of the first pixel. `member` is the place of that chunk's first channel
-    in the group of the lane's filter, and may be negative.
+    `first` is the warp's first chunk of a pixel. `member` is the place of that chunk's first channel in the
+    group of the lane's filter, and may be negative.
     """
-    lane = warp.threads() % 32
+    lane, filters = warp.threads() % 32, shared + tile.filters
     if tile.fold == 2:
-        _fold(window, tile)
+        _fold(shared, first, tile)
     second = lane // 8 % 2
     across = gl.minimum(lane % 8 + second * (tile.beside // tile.fold), tile.tw // tile.fold - 1)
-    window += (second * (tile.lower * tile.s * tile.iw // tile.fold) + across * tile.sw) * tile.pitch
+    window = (second * (tile.lower * tile.s * tile.iw) + across * (tile.sw * tile.fold)) * tile.staged + first
     pairs: gl.tuple = ()
     witness = (lane * 0).to(gl.float32)
     for plane in gl.static_range(tile.fold):
-        weights = (
-            _banded(filters, plane, tile)
-            if tile.fold == 2
-            else _block_diagonal(filters, member, tile, PLANAR_W)
-        )
-        sums = _sweep(window + plane * tile.staged * 16, weights, starts[plane], tile, dtype)
+        weights = _banded(filters, plane, tile) if tile.fold == 2 else _block_diagonal(filters, member, tile)
+        sums = _sweep(shared, window + plane * tile.staged, weights, starts[plane], tile, dtype)
         for i in gl.static_range(2 * len(sums)):
             low, high = sums[i // 2][i % 2 * 2], sums[i // 2][i % 2 * 2 + 1]
             # An input that is not finite spoils every sum in its row of a product, so one of them tells.
@@ -67,24 +62,28 @@ def of_warp(
 
 @gluon.jit
 def lay_down(shared: gl.tensor, pairs: gl.tuple, tile: gl.tuple) -> None:
-    """Write what `of_warp` gave to shared memory, as [th, ow, channels]."""
+    """Write what `of_warp` gave to shared memory, as [th, tw, channels].
+
+    Lanes beyond the tile's width have computed its last column again, and write that.
+    """
     LINES: gl.constexpr = tile.th - tile.lower
     LANES: gl.constexpr = 4 // tile.fold
+    WARPS: gl.constexpr = gl.num_warps()
     thread = warp.threads()
-    mine = shared + thread % 32 // LANES * tile.out_pitch + thread // 32 * 16 + thread % LANES * 4
-    for i in gl.static_range(len(pairs)):
-        pixel = i // 2 % LINES * tile.ow + i % 2 * (tile.lower * tile.ow + tile.beside)
-        warp.write_pairs(mine + pixel * tile.out_pitch + i // 2 // LINES * 8, (pairs[i],))
+    for second in gl.static_range(2):
+        pixel = thread % 32 // LANES + second * tile.beside
+        pixel = gl.minimum(pixel, tile.tw - tile.fold + pixel % tile.fold) + second * tile.lower * tile.tw
+        for i in gl.static_range(tile.fold * LINES):
+            at = warp.swizzled(pixel * WARPS + thread // 32, WARPS, i % LINES * tile.tw * WARPS)
+            warp.write_pairs(shared + thread % LANES * 4 + at + i // LINES * 8, (pairs[2 * i + second],))
 
 
 @gluon.jit
-def _block_diagonal(
-    filters: gl.tensor, member: gl.tensor, tile: gl.tuple, PLANAR_W: gl.constexpr
-) -> gl.tuple:
+def _block_diagonal(filters: gl.tensor, member: gl.tensor, tile: gl.tuple) -> gl.tuple:
     """A right operand for each tap and chunk."""
     TAPS: gl.constexpr = tile.r * tile.rw
-    TAP_STEP: gl.constexpr = 2 if PLANAR_W else 2 * tile.cg
-    MEMBER_STEP: gl.constexpr = 2 * TAPS if PLANAR_W else 2
+    TAP_STEP: gl.constexpr = 2 if tile.planar_w else 2 * tile.cg
+    MEMBER_STEP: gl.constexpr = 2 * TAPS if tile.planar_w else 2
     weights: gl.tuple = ()
     mine = filters + warp.threads() // 4 * (TAPS * tile.cg * 2)
     for i in gl.static_range(TAPS * tile.chunks):
@@ -93,7 +92,7 @@ def _block_diagonal(
         as_low, as_high = has_low.to(gl.int32), has_high.to(gl.int32) << 16
         if tile.cg == 1:
             pair = warp.read_half(at) * (as_low + as_high)
-        elif tile.cg % 2 == 0 and not PLANAR_W:
+        elif tile.cg % 2 == 0 and not tile.planar_w:
             pair = warp.read_pairs(at + low * as_low * 2, 1)[0] * as_low
         else:
             pair = warp.read_half(at + low * as_low * MEMBER_STEP) * as_low
@@ -103,17 +102,22 @@ def _block_diagonal(
 
 
 @gluon.jit
-def _fold(window: gl.tensor, tile: gl.tuple) -> None:
-    """Turn the warp's chunks of each two pixels into a chunk of both for each plane."""
-    PAIRS: gl.constexpr = tile.ih * tile.iw // 2
+def _fold(shared: gl.tensor, chunk: gl.tensor, tile: gl.tuple) -> None:
+    """Turn the warp's chunks of each two pixels into a chunk of both for each plane.
+
+    The rows become twice as wide, but in either swizzle a pair of pixels has the same two places for a warp.
+    """
+    WIDTH: gl.constexpr = 2 * tile.staged
     lane = warp.threads() % 32
-    pair, pixel, plane = window + lane // 4 * tile.pitch, lane // 2 % 2, lane % 2
+    pair, pixel, plane = lane // 4 * WIDTH + chunk, lane // 2 % 2, lane % 2
+    source = shared + warp.swizzled(pair + pixel * tile.staged, tile.staged) + plane * 8
+    target = shared + warp.swizzled(pair + plane * tile.staged, WIDTH) + pixel * 8
     held: gl.tuple = ()
-    for first in gl.static_range(0, PAIRS, 8):
-        held += (warp.read_pairs(pair + pixel * tile.staged * 16 + plane * 8 + first * tile.pitch, 2),)
+    for first in gl.static_range(0, tile.ih * tile.iw // 2, 8):
+        held += (warp.read_pairs(source + first * WIDTH * 16, 2),)
     warp.converge()
-    for first in gl.static_range(0, PAIRS, 8):
-        warp.write_pairs(pair + plane * tile.staged * 16 + pixel * 8 + first * tile.pitch, held[first // 8])
+    for i in gl.static_range(len(held)):
+        warp.write_pairs(target + i * 8 * WIDTH * 16, held[i])
     warp.converge()
 
 
@@ -134,18 +138,23 @@ def _banded(filters: gl.tensor, plane: gl.tensor, tile: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _sweep(
-    window: gl.tensor, weights: gl.tuple, start: gl.tuple, tile: gl.tuple, dtype: gl.constexpr
+    shared: gl.tensor,
+    window: gl.tensor,
+    weights: gl.tuple,
+    start: gl.tuple,
+    tile: gl.tuple,
+    dtype: gl.constexpr,
 ) -> gl.tuple:
     """The sums of each output row. Each input row is read once for all that use it."""
+    WIDTH: gl.constexpr = tile.fold * tile.staged
     sums = (start,) * (tile.th - tile.lower)
     for down in gl.static_range(tile.ih - tile.lower * tile.s):
         left: gl.tuple = ()
         for first in gl.static_range(0, tile.depth, 2):
             chunk = gl.minimum(first + warp.threads() % 32 // 16, tile.depth - 1)
-            address = window + chunk // tile.chunks * tile.pitch + chunk % tile.chunks * 16
-            left += warp.read_matrix(
-                address + down * tile.iw // tile.fold * tile.pitch, 4 if first + 1 < tile.depth else 2
-            )
+            near = window + chunk // tile.chunks * WIDTH + chunk % tile.chunks
+            address = shared + warp.swizzled(near, WIDTH, down * tile.iw * tile.staged)
+            left += warp.read_matrix(address, 4 if first + 1 < tile.depth else 2)
         updated: gl.tuple = ()
         for i in gl.static_range(len(sums)):
             total = sums[i]

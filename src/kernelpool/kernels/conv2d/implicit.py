@@ -10,6 +10,7 @@ from kernelpool.kernels.common.describe import Parameters, cdiv, launch, next_po
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.ahead import fetch_ahead
 from kernelpool.kernels.conv2d.pixels import inside, locate, offset, source, store_sums
+from kernelpool.kernels.conv2d.relay import after_relaying
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.target import Target
@@ -89,17 +90,19 @@ def kernel(
     warps: int,
     stages: int,
     xv: int = 8,
-    wv: int = 8,
     yv: int = 8,
     pointwise: int = 0,
+    relay: int = 0,
     bias: int = 0,
     wide: int = 0,
     ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
-    """`xv`, `wv` and `yv` are the vector widths over the channels of x, w and the output."""
-    requires = [*describe.operands(dtype, bias), f"cg % {max(xv, wv)} == 0", f"kg % {yv} == 0"]
-    requires += describe.vectors("x", xv) + describe.vectors("w", wv) + describe.vectors("out", yv)
+    """`xv` and `yv` are the vector widths over input and output channels."""
+    requires = [*describe.operands(dtype, bias), f"cg % {xv} == 0", f"kg % {yv} == 0"]
+    requires += (
+        describe.vectors("x", xv) + describe.vectors("w", 1 if relay else xv) + describe.vectors("out", yv)
+    )
     requires += [] if wide else describe.NARROW
     if pointwise:
         requires += [*describe.geometry(1, 1, 1, 1), "rows.before + columns.before == 0"]
@@ -108,7 +111,8 @@ def kernel(
     constants = {"BM": bm, "BN": bn, "BK": bk, "POINTWISE": bool(pointwise)}
     args = describe.arguments(dtype, bias, wide) + describe.ahead_arguments(grid, ahead)
     only = launch(implicit_gemm, grid, args, constants, warps=warps, stages=stages, dependent=bool(dependent))
-    return Manifest(requires=tuple(requires), launches=(only,))
+    manifest = Manifest(requires=tuple(requires), launches=(only,))
+    return after_relaying(manifest, dtype) if relay else manifest
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
@@ -118,11 +122,12 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     is_pointwise = problem.rows[1:] == problem.columns[1:] == (1, 1, 1, 0, 0) and xv > 1
     common = describe.operand_class(problem) | {
         "xv": xv,
-        "wv": 1 if problem.mixed else xv,
+        "relay": int(problem.mixed and xv > 1),
         "yv": describe.output_lanes(problem, problem.kg),
         "pointwise": int(is_pointwise),
         "wide": describe.is_wide(problem),
     }
+    aheads = ((3, 64) if problem.kg > problem.cg else (64, 0)) if is_pointwise else (0,)
     tiles = sorted(_tiles(problem, target, xv), key=lambda tile: _cost(problem, target, *tile[:2]))
     # Where another family is made for the problem, this one is only its safety net.
     for bm, bn, bk, stages in tiles[: None if problem.cg >= 16 else 1]:
@@ -134,7 +139,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
             "warps": warps,
             "stages": min(stages, cdiv(problem.terms, bk) + 1),
         }
-        for start in describe.launch_classes(problem, target, *((0, 3, 64) if is_pointwise else (0,))):
+        for start in describe.launch_classes(problem, target, *aheads):
             yield common | tile | start
 
 
@@ -149,7 +154,7 @@ def _tiles(problem: Conv, target: Target, lanes: int) -> list[tuple[int, int, in
         shapes = [(128, 128, 2), (128, 64, 2), (64, 64, 2), (64, 32, 2)]
         depth = min(depth, 32) if target.shared_bytes < 128 << 10 else depth
     else:
-        shapes = [(128, 128, 3), (128, 128, 5), (128, 64, 3), (64, 128, 4), (64, 64, 4)]
+        shapes = [(128, 64, 3), (64, 128, 4), (128, 128, 3), (128, 128, 5), (64, 64, 4)]
     return list(dict.fromkeys((bm, min(bn, widest), depth, stages) for bm, bn, stages in shapes))
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.describe import ints, launch, pointers
 from kernelpool.kernels.conv2d.pixels import offset
-from kernelpool.manifest import Arg, Manifest, Workspace
+from kernelpool.manifest import Manifest, Workspace
 
 _BLOCK = 512
 _COUNT = "k * rows.taps * columns.taps * cg"
@@ -43,11 +43,16 @@ def relay_weights(
 def after_relaying(manifest: Manifest, dtype: str) -> Manifest:
     """The same kernel for weights of any strides."""
     (main,) = manifest.launches
-    args: list[Arg] = [arg for arg in main.args if arg.name in _PACKED] + pointers(relaid=dtype)
+    args = [arg for arg in main.args if arg.name in _PACKED] + pointers(relaid=dtype)
     args += ints("cg", r="rows.taps", rw="columns.taps", count=_COUNT)
     first = launch(
         relay_weights, [f"cdiv({_COUNT}, {_BLOCK})"], args, {"BLOCK": _BLOCK}, dependent=main.dependent
     )
     redirected = tuple(dataclasses.replace(arg, value=_PACKED.get(arg.name, arg.value)) for arg in main.args)
     launches = (first, dataclasses.replace(main, args=redirected))
-    return dataclasses.replace(manifest, launches=launches, workspace=(Workspace("relaid", f"2 * {_COUNT}"),))
+    return dataclasses.replace(
+        manifest,
+        requires=(*manifest.requires, f"{_COUNT} < 1 << 30"),
+        launches=launches,
+        workspace=(Workspace("relaid", f"2 * {_COUNT}"),),
+    )

@@ -8,6 +8,7 @@ the filter rows that use it; the weights stay in shared memory.
 import itertools
 from collections.abc import Iterator
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -23,6 +24,20 @@ from kernelpool.target import Target
 
 COLUMNS = gl.constexpr(64)
 MOST_HELD = 352  # values in the windows that a column holds at once, which take a quarter as many registers
+
+
+@gluon.constexpr_function
+def _runs(width: int) -> gl.DistributedLinearLayout:
+    """The sums' own rows, with each thread's columns in runs of 8: see `_filter_of`."""
+    registers = [[0, 1], [0, 2], [0, 4], [8, 0]] + [[0, 32]] * (width // 64)
+    lanes = [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
+@gluon.jit
+def _filter_of(column: gl.tensor, VECTOR: gl.constexpr) -> gl.tensor:
+    """The filter that a column of the product is given, so that a thread's sums are adjacent channels."""
+    return column & 33 | (column & 6) << 2 | (column & 24) >> 2 if VECTOR == 2 else column
 
 
 @gluon.jit
@@ -53,7 +68,11 @@ def sliding_wgmma(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BN, 16])
     # Windows are held as two values in each int32, since a loop would carry 16-bit values a register each.
     PAIRS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 1)
-    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [256 // BN, BN // 8], [4, 1], [1, 0]) if VECTOR else SUMS
+    STORED: gl.constexpr = (
+        (gl.BlockedLayout([1, 8], [256 // BN, BN // 8], [4, 1], [1, 0]) if VECTOR == 1 else _runs(BN))
+        if VECTOR
+        else SUMS
+    )
     first_k, first_row = gl.program_id(2) * BN, gl.program_id(1) * band
     # To be read in aligned pairs, a window may start one value early.
     early = columns.before * C % 2 if PAIRED else 0
@@ -80,10 +99,10 @@ def sliding_wgmma(
     lines: gl.tuple = ()
     for down in gl.static_range(R):
         lines += (_read_line(x + (top + down) * xs.h, halves, inside(top + down, rows), PAIRED),)
-    filters = _stage_filters(w, ws, sizes, first_k, early, R, S, C, BK, BN)
+    filters = _stage_filters(w, ws, sizes, first_k, early, R, S, C, BK, BN, VECTOR)
     start = gl.zeros([COLUMNS, BN], gl.float32, SUMS)
     if bias is not None:
-        biased = first_k + gl.arange(0, BN, gl.SliceLayout(0, SUMS))
+        biased = first_k + _filter_of(gl.arange(0, BN, gl.SliceLayout(0, SUMS)), VECTOR)
         start += gl.load(bias + biased, biased < sizes.k).to(gl.float32)[None, :]
     image, column = _columns(columns, STORED)
     channel = first_k + gl.arange(0, BN, gl.SliceLayout(0, STORED))[None, :]
@@ -104,7 +123,10 @@ def sliding_wgmma(
             left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
             sums = hopper.warpgroup_mma(left, filters.index(down).permute((1, 0)), sums, is_async=True)
         sums = hopper.warpgroup_mma_wait(0, (sums,))
-        gl.store(out + row * ys.h + written, gl.convert_layout(sums.to(dtype), STORED), is_written)
+        rounded = sums.to(dtype)
+        if VECTOR == 2:
+            rounded = rounded.reshape(COLUMNS, BN // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(COLUMNS, BN)
+        gl.store(out + row * ys.h + written, gl.convert_layout(rounded, STORED), is_written)
         lines = following
 
 
@@ -141,12 +163,15 @@ def _stage_filters(
     C: gl.constexpr,
     BK: gl.constexpr,
     BN: gl.constexpr,
+    VECTOR: gl.constexpr,
 ) -> gl.shared_memory_descriptor:
     LOADED: gl.constexpr = gl.BlockedLayout([1, 2], [64 // BK, BK // 2], [4, 1], [1, 0])
     filters = gl.allocate_shared_memory(w.dtype.element_ty, [R, BN, BK], gl.NVMMASharedLayout(2 * BK, 16, 2))
     # Clamped, not masked: a spare weight meets a zero, and a spare filter's sums are dropped.
     term = gl.minimum(gl.maximum(gl.arange(0, BK, gl.SliceLayout(0, LOADED))[None, :] - early, 0), S * C - 1)
-    channel = gl.minimum(first_k + gl.arange(0, BN, gl.SliceLayout(1, LOADED))[:, None], sizes.k - 1)
+    channel = gl.minimum(
+        first_k + _filter_of(gl.arange(0, BN, gl.SliceLayout(1, LOADED)), VECTOR)[:, None], sizes.k - 1
+    )
     pointer = w + (offset(ws, channel, 0, term // C) + term % C * ws.c)
     loaded: gl.tuple = ()
     for down in gl.static_range(R):
@@ -154,6 +179,7 @@ def _stage_filters(
     for down in gl.static_range(R):
         filters.index(down).store(loaded[down])
     hopper.fence_async_shared()
+    tl.debug_barrier()  # or the compiler puts one inside the loop
     return filters
 
 
@@ -218,17 +244,17 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         and depth <= 64
         and held <= MOST_HELD
     ):
-        for blocks, ahead in itertools.product((3, 2, 4) if held <= 128 else (3, 2), (4, 0)):
+        for blocks, vector, ahead in itertools.product((4, 3) if held <= 128 else (3, 2), (2, 1), (0, 4)):
             yield describe.operand_class(problem) | {
                 "r": problem.r,
                 "rw": columns.taps,
                 "s": problem.s,
                 "c": c,
-                "bn": min(max(next_pow2(problem.k), 16), 64),
+                "bn": min(max(next_pow2(problem.k), 32), 64),
                 "blocks": blocks,
                 "paired": paired,
                 "ahead": ahead,
-                "vector": int(describe.output_lanes(problem, problem.k) == 8),
+                "vector": vector * int(describe.output_lanes(problem, problem.k) == 8),
             }
 
 

@@ -67,7 +67,7 @@ def kernel(dtype: str, bm: int, bn: int, bk: int, yv: int = 8, bias: int = 0, de
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     if problem.dtype in describe.HALVES and problem.g == 1 and problem.c <= MOST_CHANNELS:
-        for bm in (64, 128):
+        for bm in (128, 64):
             yield describe.operand_class(problem) | {
                 "bm": bm,
                 "bn": min(max(next_pow2(problem.k), 16), 64),

@@ -46,6 +46,17 @@ def own_shared(BYTES: gl.constexpr, ALIGNMENT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def swizzled(chunk: gl.tensor, WIDTH: gl.constexpr, BEYOND: gl.constexpr = 0) -> gl.tensor:
+    """The byte at which the 16-byte `chunk + BEYOND` of a matrix lies, from a start on a multiple of 1024.
+
+    Rows are WIDTH chunks. This is the order of TMA and wgmma, which spreads any 8 adjacent rows over all the
+    banks. It repeats every 8 rows, so constants BEYOND that differ by as much share their arithmetic.
+    """
+    near = chunk + BEYOND % (8 * WIDTH)
+    return (near ^ (near >> 3 & WIDTH - 1)) * 16 + (BEYOND - BEYOND % (8 * WIDTH)) * 16
+
+
+@gluon.jit
 def copy_async(address: gl.tensor, pointer: gl.tensor, is_read: gl.tensor) -> None:
     """Start to fill 16 shared bytes: from global memory where `is_read`, and otherwise with zeros."""
     text: gl.constexpr = (

@@ -7,12 +7,6 @@ from kernelpool.kernels.conv2d import warp
 
 
 @gluon.jit
-def swizzled(row: gl.tensor, chunk: gl.tensor) -> gl.tensor:
-    """Where 16 bytes of a matrix with 128-byte rows lie, from a start on a multiple of 1024."""
-    return row * 128 + (chunk ^ row % 8) * 16
-
-
-@gluon.jit
 def operand(address: gl.tensor) -> gl.tensor:
     """A shared address as `multiply` takes it, in units of 16 bytes."""
     return address >> 4 & 0x3FFF
@@ -46,7 +40,7 @@ def begin_products() -> None:
 def multiply(left: gl.tensor, right: gl.tensor, sums: gl.tuple, dtype: gl.constexpr) -> gl.tuple:
     """Start to add [64, 16] times [2 * len(sums), 16] transposed, given each `operand`.
 
-    The swizzle is a function of the address alone, so an operand may start at any row of a `swizzled` matrix.
+    The swizzle is a function of the address alone, so an operand may start at any row of a 128-byte-wide one.
     Each warp has 16 rows of the sums, laid out for each 8 columns as in `warp.multiply`.
     """
     COUNT: gl.constexpr = len(sums)
