@@ -124,7 +124,8 @@ def test_damaged_blocks_give_clear_errors(cli):
 )
 def test_stream_k_shares_out_every_step_once(cus, m, n, k):
     write_source(compiled())
-    semantics = "AddressWorkspace AddressFlags ItersPerTile TotalIters SKItersPerWG SKGrid SKTilesAndSplit SKExtraIters"
+    semantics = "AddressWorkspace AddressFlags ItersPerTile TotalIters "
+    semantics += "SKItersPerWG SKGrid SKTilesAndSplit SKExtraIters"
     tensile_test(semantics, "StreamKNoBatch One One", macrotile=(64, 64, 32))
     [kernel] = load(Path("k.s"), with_config(Path("k.s"), Path("test.yaml"), "us", "", "")[1])
     facts, [launch] = {"m": m, "n": n, "k": k, "b": 1, "cus": cus}, kernel.launches

@@ -142,6 +142,8 @@ def read(text: str, name: str, fallback: str | None = None) -> Source:
     halves = is_cdna(target) or _HALF.search(text) is not None
     if declared := _directive(_TARGET, text):  # newer compilers spell the triple as this LLVM cannot read it
         text = text.replace(declared[0], f'.amdgcn_target "amdgcn-amd-amdhsa--{target}"')
+    # They also have a function for the lines of code to prefetch: the size in units of 128, up to 255.
+    text = re.sub(r"instprefsize\(([^()\n]*)\)", r"(0-max(0-(\1+127)/128,-255))", text)
     return Source(text, name, Dialect(target, wave_size, int(version[1]) if version else 5, halves))
 
 
