@@ -26,6 +26,7 @@ CASES = [
     ("blockscale", "", Tiling(256, 128, 2, share_x=2, buffers=4)),
     ("blockscale", "out=fp32 column_scales=1", Tiling(192, 128, 3, share_w=2, buffers=2)),
     ("blockscale", "out=fp16", Tiling(64, 192, swap=1, share_x=4, resident=2, buffers=1)),
+    ("blockscale", "b=2", Tiling(64, 128, share_w=2, resident=2, buffers=1, paired=1)),
     ("gemm", "out=fp32 bias=1", Tiling(128, 256, 2, share_w=2, buffers=2, ahead=4)),
     ("gemm", "dtype=fp16", Tiling(16, 128, 2, swap=1, resident=2, ahead=4, early=1, once=1)),
 ]

@@ -18,7 +18,9 @@ def consume(sizes: Sizes, rings: gl.tuple, output: Output, FIRST: gl.constexpr, 
     stage, parity, turn = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     for tile in range(first_tile, last_tile, stride):
         corner = schedule.place(tile, sizes, G)
-        if rings[0].dtype.is_fp8():
+        if G.paired:
+            pieces, stage, parity = _sum_in_pairs(sizes, rings, stage, parity, turn, FIRST, G)
+        elif rings[0].dtype.is_fp8():
             pieces, stage, parity = _sum_promoting(sizes, rings, stage, parity, turn, FIRST, G)
         else:
             pieces, stage, parity = _sum_in_place(sizes, rings, stage, parity, FIRST, G)
@@ -112,6 +114,38 @@ def _sum_promoting(
 
 
 @gluon.jit
+def _sum_in_pairs(
+    sizes: Sizes,
+    rings: gl.tuple,
+    stage: gl.tensor,
+    parity: gl.tensor,
+    turn: gl.tensor,
+    FIRST: gl.constexpr,
+    G: gl.constexpr,
+) -> tuple[gl.tuple, gl.tensor, gl.tensor]:
+    """As `_sum_promoting`, where no other consumer keeps the matrix unit busy while this one adds."""
+    first_step, last_step = schedule.steps(sizes, G)
+    pieces, count = _zeros(gl.float32, G), last_step - first_step
+    for done in range(0, count - 1, 2):
+        following, next_parity = schedule.advance(stage, parity, G)
+        ptx.wait(schedule.full(stage, G), parity)
+        one = _product(rings, stage, FIRST, G)
+        ptx.wait(schedule.full(following, G), next_parity)
+        two = _product(rings, following, FIRST, G)
+        pieces = _finish_step(sizes, pieces, one, rings, stage, (turn, done, False), FIRST, G, 1)
+        pieces = _finish_step(
+            sizes, pieces, two, rings, following, (turn, done + 1, done + 2 == count), FIRST, G
+        )
+        stage, parity = schedule.advance(following, next_parity, G)
+    if count % 2:
+        ptx.wait(schedule.full(stage, G), parity)
+        odd = _product(rings, stage, FIRST, G)
+        pieces = _finish_step(sizes, pieces, odd, rings, stage, (turn, count - 1, True), FIRST, G)
+        stage, parity = schedule.advance(stage, parity, G)
+    return pieces, stage, parity
+
+
+@gluon.jit
 def _product(rings: gl.tuple, stage: gl.tensor, PIECE: gl.constexpr, G: gl.constexpr) -> Any:
     left, right = _operands(rings, stage, PIECE, G)
     return warpgroup_mma(left, right, _zeros(gl.float32, G)[0], use_acc=False, is_async=True)
@@ -127,15 +161,16 @@ def _finish_step(
     progress: gl.tuple,
     FIRST: gl.constexpr,
     G: gl.constexpr,
+    LATER: gl.constexpr = 0,
 ) -> gl.tuple:
-    """The step whose first product is `running`."""
+    """The step whose first product is `running`, with so many LATER ones behind it."""
     sums: gl.tuple = ()
     for wave in gl.static_range(G.waves):
         if wave > 0:
             running = _product(rings, stage, FIRST + wave, G)
         if G.block_scales:
             scale = _block_scale(progress, FIRST + wave, G)
-        product = warpgroup_mma_wait(0, deps=(running,))
+        product = warpgroup_mma_wait(LATER, deps=(running,))
         if wave == G.waves - 1:
             _release(stage, G)
         piece = pieces[wave]

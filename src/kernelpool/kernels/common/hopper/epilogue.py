@@ -104,7 +104,7 @@ def store_by_tma(
 def sum_and_store(
     pieces: gl.tuple, corner: gl.tuple, sizes: Sizes, output: Output, FIRST: gl.constexpr, G: gl.constexpr
 ) -> None:
-    """Each part leaves its sums where its rings were. All then share out the tile and add them in order."""
+    """Each part leaves its sums where its rings were. All then share out the tile and add them up."""
     row_bytes: gl.constexpr = 4 if G.swap else 4 * G.pitch
     column_bytes: gl.constexpr = 4 * G.pitch if G.swap else 4
     ptx.sync_threads(128 * G.consumers)
@@ -127,9 +127,11 @@ def sum_and_store(
         within = gl.minimum(quad, quads - 1)
         row, column = within // (G.bn // 4), within % (G.bn // 4) * 4
         address = ptx.shared_start() + 4 * (row * G.pitch + column + lanes)
-        total = ptx.read_remote_quads(ptx.in_block(address, schedule.mate(G)))
-        for part in gl.static_range(1, G.split):
-            total += ptx.read_remote_quads(ptx.in_block(address, part * schedule.mates(G) + schedule.mate(G)))
+        total = ptx.read_quads(address, False)
+        # Each block starts with its own neighbour, so that all do not ask the same one at once.
+        for other in gl.static_range(1, G.split):
+            rank = (schedule.part(G) + other) % G.split * schedule.mates(G) + schedule.mate(G)
+            total += ptx.read_quads(ptx.in_block(address, rank), True)
         mask = (quad < quads) & (w_row + column < sizes.n)
         gl.store(out + (x_row + row).to(gl.int64) * output.row_stride + (w_row + column + lanes), total, mask)
 

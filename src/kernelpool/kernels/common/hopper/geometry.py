@@ -29,6 +29,7 @@ class Tiling:
     share_w: int = 1
     resident: int = 1  # blocks that fit an SM; a second lets the next launch start beside this one
     buffers: int = 0  # of each consumer, for TMA stores; with none, each cluster has only one tile
+    paired: int = 0  # a lone consumer of one fp8 piece keeps two steps in flight
     # The rest are launch arguments.
     ahead: int = 0  # the MiB prefetched in all while the launch before this one finishes
     early: int = 0  # the next launch may start when this one has its inputs, not after its last load
@@ -48,6 +49,7 @@ class Geometry:
     share_x: int
     share_w: int
     buffers: int
+    paired: int
     row_scales: int
     block_scales: int
     has_bias: int
@@ -136,7 +138,7 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
 
 def _check(operands: Operands, g: Geometry) -> None:
     # fp8 products are summed apart for each step, in a piece's worth of further registers.
-    accumulators = (g.waves + (operands.x == "fp8")) * g.width // 2
+    accumulators = (g.waves + (operands.x == "fp8") + g.paired) * g.width // 2
     rules = {
         "pieces cover the tile": g.waves * g.consumers * PIECE_ROWS * g.width == g.bm * g.bn,
         "wgmma has that width": g.width in (8, 16, 32, 64, 128, 256),
@@ -145,9 +147,10 @@ def _check(operands: Operands, g: Geometry) -> None:
         "a load is whole swizzle atoms": min(g.x_box, g.w_box) >= 8,
         "one operand at most is shared": 1 in (g.share_x, g.share_w),
         "a cluster has at most 8 blocks": g.split * g.share_x * g.share_w <= _MOST_CLUSTER_BLOCKS,
+        "only single fp8 pieces are paired": not g.paired or (operands.x == "fp8" and g.waves == 1),
         "a split has no buffers": g.split == 1 or not g.buffers,
         "the buffers divide a tile's stores": g.waves * g.width // g.chunk % max(g.buffers, 1) == 0,
-        "the accumulators fit": accumulators + 32 <= g.consumer_registers,
+        "the accumulators fit": accumulators + 32 - 8 * g.paired <= g.consumer_registers,
         "ptxas fits a wgmma in the launch's registers": g.width // 2 + 32 <= g.registers,
         "a piece has one of at most four scales of w": not g.block_scales or g.bn <= (256 if g.swap else 128),
     }

@@ -233,6 +233,9 @@ def in_order(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def read_remote_quads(address: gl.tensor) -> gl.tensor:
-    quads = _run("ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];", _words(4, 1), (address,), 4)
+def read_quads(address: gl.tensor, IS_REMOTE: gl.constexpr) -> gl.tensor:
+    if IS_REMOTE:
+        quads = _run("ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];", _words(4, 1), (address,), 4)
+    else:
+        quads = _run("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", _words(4, 1), (address,), 4)
     return quads.to(gl.float32, bitcast=True)

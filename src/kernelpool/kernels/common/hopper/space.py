@@ -47,6 +47,8 @@ def tilings(problem: Any, operands: Operands, target: Target) -> Iterator[Parame
     for tiling in itertools.islice(_ranked(problem, operands, target), _RACED):
         best.append(tiling)
         yield _parameters(tiling, _pacings(tiling, problem, operands)[0])
+    for tiling in [tiling for tiling in best if tiling.paired][:2]:
+        yield _parameters(dataclasses.replace(tiling, paired=0), _pacings(tiling, problem, operands)[0])
     # These need no binary of their own.
     yield from (_parameters(tiling, _pacings(tiling, problem, operands)[1]) for tiling in best[:3])
 
@@ -95,12 +97,13 @@ def _candidates(problem: Any, operands: Operands, target: Target) -> Iterator[Ti
         if problem.m <= bm * (share_w - 1) or problem.n <= bn * (share_x - 1) or (share_x > 1 and bm < 64):
             continue
         tiles, mates = problem.b * cdiv(problem.m, bm) * cdiv(problem.n, bn), share_x * share_w
+        paired = int(operands.x == "fp8" and (bn if swap else bm) == PIECE_ROWS)
         stores = _stores(bm * bn // consumers, operands)
         ways = [(1, buffers) for buffers in (4, 2, 1) if stores % buffers == 0]
         most = min(steps, target.cus // tiles)
         ways += [(split, 0) for split in range(2 - swap, min(most, 8) + 1) if split * mates in _IDLE_SMS]
         for (split, buffers), resident in itertools.product(ways, (2, 1) if bm + bn <= 256 else (1,)):
-            yield Tiling(bm, bn, consumers, swap, split, share_x, share_w, resident, buffers)
+            yield Tiling(bm, bn, consumers, swap, split, share_x, share_w, resident, buffers, paired)
 
 
 def _stores(values: int, operands: Operands) -> int:
@@ -121,10 +124,12 @@ def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> flo
     stages = min((target.shared_bytes // t.resident - 2048 - staging) // step_bytes, 12)
 
     product = max(2 * width, 40 + width)  # in clocks
-    clocks = max(pieces * product, pieces // t.consumers * (product + promotes * (220 + width // 2)))
+    clocks = max(
+        pieces * product, pieces // t.consumers * (product + promotes * (220 + width // 2) // (1 + t.paired))
+    )
     # Two blocks of one launch may land on one SM, and then share its matrix unit.
     clocks = max(clocks, 1.3 * pieces * product * (t.resident > 1 and cluster > 2))
-    of_a_step = (clocks / 1620, step_bytes / 1.3e5, 0.7 / max(stages - 1 + promotes, 1))
+    of_a_step = (clocks / 1620, step_bytes / 1.3e5, 0.7 / max(stages - 1 + promotes - t.paired, 1))
     from_l2 = blocks * steps * (rows / t.share_x + t.bn / t.share_w) * ROW_BYTES / 7e6
     unevenness = 1 + 0.04 * (t.split > 1) + 0.15 * (turns > 1) * (turns * target.cus / blocks - 1)
     from_memory = problem.traffic / min(3e6, 5.5e4 * blocks / turns) * unevenness
