@@ -50,7 +50,7 @@ def tilings(problem: Any, operands: Operands, target: Target) -> Iterator[Parame
     for tiling in [tiling for tiling in best if tiling.paired][:2]:
         yield _parameters(dataclasses.replace(tiling, paired=0), _pacings(tiling, problem, operands)[0])
     # These need no binary of their own.
-    yield from (_parameters(tiling, _pacings(tiling, problem, operands)[1]) for tiling in best[:3])
+    yield from (_parameters(tiling, _pacings(tiling, problem, operands)[1]) for tiling in best[:4])
 
 
 def _parameters(tiling: Tiling, pacing: dict[str, int]) -> Parameters:
