@@ -176,7 +176,7 @@ def test_c_serves_the_winners(hollow_pack, tmp_path, is_private):
     winners = []
     for index, (tokens, cus) in enumerate([(16, 132), (24, 132), (64, 132), (20, 114), (500, 114)]):
         problem = parse_problem("rope", f"b=1 t={tokens} hq=3 hk=1 d=128")
-        kernel = catalogue.kernels_for(problem, H100)[index + 2]
+        kernel = catalogue.kernels_for(problem, H100)[index]
         winners.append(Winner(Target("sm_90", "H100", cus), problem, kernel.name, digest(kernel)))
     exported = Exported(hollow_pack(tmp_path / "p", "sm_90", [], winners, is_private, ops=()))
     for tokens in (7, 8, 16, 17, 20, 24, 25, 64, 128, 129, 250, 500, 1001):

@@ -112,7 +112,7 @@ def test_strict_mode_refuses_to_compile(pack):
     with pytest.raises(KernelpoolError, match=r"no pack has a kernel for reduce .* strict mode"):
         served(parse_problem("reduce", "b=1 s=2 h=1 d=64"))
     with pytest.raises(KernelpoolError, match="strict mode"):
-        served(LISTED, forced=(winner_of(LISTED, MI300X, 5).kernel,))
+        served(LISTED, forced=(f"{served(LISTED).kernel.name}:rest=8",))
     assert served(LISTED, forced=("looped",)).kernel.images
     assert served(parse_problem("gemm", "m=1 n=64 k=64")).kernel.name == "gemm.vendor"
 
@@ -197,7 +197,7 @@ def test_a_foreign_candidate_races_but_does_not_serve(hollow_pack, tmp_path):
 
 
 def test_a_private_pack_has_its_winners_but_not_their_sizes(hollow_pack, tmp_path):
-    won = winner_of(LISTED, MI300X, 4)
+    won = winner_of(LISTED, MI300X, 3)
     for is_private in (False, True):
         archive = Archive(hollow_pack(tmp_path / "p", "gfx942", [LISTED], [won], is_private, ops=()))
         assert (
@@ -251,6 +251,8 @@ def test_a_pack_for_another_target(pack, monkeypatch):
         (b'"gfx942":', b'"gfx950":', "a binary for gfx942 is filed under gfx950"),
         (b'"type":"fp32"', b'"type":"fp64"', "argument sizes.eps"),
         (b'"value":"eps"', b'"value":"open(1)"', "not allowed"),
+        (b'"rope":', b'"Rope":', "there is no op 'Rope'"),
+        (b'"rows":{"', b'"rows":{"x', "is not a key"),
         (b'"rules":[', b'"rules":[1,', "damaged"),
     ],
 )

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -19,7 +20,7 @@ from kernelpool.manifest.expression import check_syntax
 from kernelpool.manifest.matcher import refusal
 from kernelpool.ops.general_problems import GENERAL
 from kernelpool.pack.selection import general_problems
-from kernelpool.problem import Problem, ProblemError, parse_problem, problem_type
+from kernelpool.problem import Problem, ProblemError, parse_problem, problem_types
 from kernelpool.runtime.device import Device, best_devices
 from kernelpool.runtime.op import op_named
 from kernelpool.runtime.site import example_site
@@ -47,6 +48,10 @@ def check(archive: Archive) -> int:
     used, count = {INDEX}, 0
     for table in archive.tables():
         used.add(table.member)
+        if table.op not in problem_types():
+            raise archive.damaged(INDEX, f"there is no op {table.op!r}")
+        if wrong := [key for key in table.keys if not re.fullmatch("[0-9a-f]{16}", key)]:
+            raise archive.damaged(table.member, f"{wrong[0][:32]!r} is not a key")
         for name in table.names:
             listing = table.listing(name)
             used |= {listing.manifest, *listing.images}
@@ -102,7 +107,6 @@ def _check_kernel(kernel: Prebuilt, arch: str) -> None:
 def _known_problems(table: Table) -> dict[str, list[Problem]]:
     """For each kernel, the problems that it was packed for."""
     known = collections.defaultdict(list)
-    problem_type(table.op)
     for rule in table.rules:
         known[rule.kernel].append(parse_problem(table.op, rule.example))
     for row in (row for key in table.keys for row in table.rows(key) if row.sizes):
