@@ -62,6 +62,11 @@ def units_of(manifest: Manifest, arch: str) -> list[Unit]:
     return units
 
 
+def recipe_of(manifest: Manifest, arch: str) -> str:
+    """Equal for two builds that give the same binaries."""
+    return hash_of([unit.key for unit in units_of(manifest, arch)])[:16]
+
+
 def link(manifest: Manifest, units: Sequence[Unit], binaries: Sequence[Binary]) -> Built:
     """Complete each launch from its binary, and refuse one that disagrees with it."""
     launches, workspace = [], list(manifest.workspace)

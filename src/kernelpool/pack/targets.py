@@ -53,8 +53,9 @@ def targets_in(archive: Archive, names: Sequence[str]) -> list[Target]:
 
 
 def _wanted(name: str) -> Wanted:
-    if name.lower() in _NVIDIA:
-        return Wanted(_NVIDIA[name.lower()], is_bare=True)
+    for target in _NVIDIA.values():
+        if name.lower() in (target.arch, target.sku.lower()):
+            return Wanted(target, is_bare=True)
     try:
         target = amd_identity.target_named(name)
     except KernelpoolError as error:

@@ -12,6 +12,7 @@ from typing import Any
 
 from kernelpool import __version__
 from kernelpool.build import Built, digest
+from kernelpool.build.built import recipe_of
 from kernelpool.errors import KernelpoolError
 from kernelpool.files import write_atomically
 from kernelpool.manifest import Manifest
@@ -70,7 +71,7 @@ def write(
     tables: dict[str, dict[str, str]] = {}
     for (arch, op), draft in drafts.items():
         listings = {
-            name: _listing(manifest, builds[arch, name], store)
+            name: _listing(manifest, arch, builds[arch, name], store)
             for name, manifest in draft.manifests.items()
             if (arch, name) in builds
         }
@@ -83,13 +84,18 @@ def write(
     write_atomically(path, file.getvalue())
 
 
-def _listing(source: Manifest, built: Built, store: Callable[[bytes], str]) -> Listing:
+def _listing(source: Manifest, arch: str, built: Built, store: Callable[[bytes], str]) -> Listing:
     rest = {
         name: getattr(built.manifest, name)
         for name in ("launches", "workspace", "atomics", "repository", "version")
     }
     return Listing(
-        digest(source), source.origin, source.requires, store(_json(rest)), tuple(map(store, built.images))
+        digest(source),
+        source.origin,
+        source.requires,
+        store(_json(rest)),
+        tuple(map(store, built.images)),
+        recipe_of(source, arch),
     )
 
 

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelpool.build import Built, build, cache, digest
-from kernelpool.build.built import units_of
+from kernelpool.build import Built, build, digest
+from kernelpool.build.built import recipe_of
 from kernelpool.errors import KernelpoolError, KernelpoolWarning
 from kernelpool.manifest import Kernel, Manifest, Prebuilt
 from kernelpool.manifest.matcher import first_unmet, refusal
@@ -124,15 +124,10 @@ def built_for(kernel: Kernel, target: Target) -> Built | None:
         if packs.is_strict():
             raise KernelpoolError(f"{kernel.name} is in no loaded pack, and {packs.why_no_compiler()}")
         bundled = packs.bundled_table(target.arch, kernel.op)
-        is_bundled = (
-            bundled and kernel.name in bundled and bundled.listing(kernel.name).digest == digest(kernel)
-        )
-        if (
-            bundled
-            and is_bundled
-            and not all(cache.lookup(unit.key) for unit in units_of(kernel, target.arch))
-        ):
-            kernel = bundled.kernel(kernel.name)
+        if bundled and kernel.name in bundled:
+            listing = bundled.listing(kernel.name)
+            if (listing.digest, listing.recipe) == (digest(kernel), recipe_of(kernel, target.arch)):
+                kernel = bundled.kernel(kernel.name)
     return build(kernel, target.arch)
 
 

@@ -52,6 +52,7 @@ class Listing:
     requires: tuple[str, ...]
     manifest: str
     images: tuple[str, ...]
+    recipe: str = ""  # a hash of all that decided the binaries, the compiler's version included
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Archive:
     def __init__(self, path: Path) -> None:
         from kernelpool import __version__
 
-        self.path, file = path, _PositionalFile(path)
+        self.path, file = path, _PositionalFile(os.fspath(path))
         try:
             self._zip = zipfile.ZipFile(file)
         except _UNREADABLE as error:
