@@ -32,14 +32,11 @@ SCHEMES = [
 ]
 
 
-@pytest.fixture(
-    params=[
-        "eager",
-        "emulated few",
-        "emulated tiled",
-        *(pytest.param(family, marks=pytest.mark.gpu) for family in ("few", "tiled", "hopper")),
-    ]
-)
+def on_gpu(*families):
+    return [pytest.param(family, marks=pytest.mark.gpu) for family in families]
+
+
+@pytest.fixture(params=["eager", "emulated few", "emulated tiled", *on_gpu("few", "tiled", "hopper")])
 def run(request):
     """Takes CPU arguments through one family, and gives the output on the CPU."""
     *emulated, family = request.param.split()
@@ -48,11 +45,12 @@ def run(request):
         pytest.importorskip("rocm")
 
     def through_family(given):
-        with kp.emulate("gfx942") if emulated else contextlib.nullcontext(), kp.force(f"moe.{family}"):
+        forced = contextlib.nullcontext() if family == "eager" else kp.force(f"moe.{family}")
+        with kp.emulate("gfx942") if emulated else contextlib.nullcontext(), forced:
             try:
                 return call(moved(given, device)).cpu()
             except ValueError as error:
-                if family != "tiled" and "is forced" in str(error):
+                if family == "hopper" and "is forced" in str(error):
                     pytest.skip(str(error))
                 raise
 
@@ -170,13 +168,21 @@ def test_static_scales_saturate(run):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_problems(run, seed):
     draw = random.Random(seed)
-    e, t = draw.randint(4, 700 if seed == 0 else 12), draw.randint(1, run.tokens * (1 + seed))
+    e, t = draw.randint(4, 700 if seed == 0 else 12), draw.randint(1, 2 * run.tokens)
     d, i = (32 * draw.randint(1, 6) for _ in "di")
     given = example(
         f"t={t} d={d} i={i} e={e} top={draw.randint(1, 4)} {draw.choice(SCHEMES[:3] + SCHEMES[4:])}", seed
     )
     skewed = given._replace(topk_ids=given.topk_ids.square() // e)
     assert_right(run(skewed), skewed)
+
+
+@pytest.mark.parametrize("scheme", ["q=bf16", "q=int8"])
+@pytest.mark.parametrize("run", ["emulated tiled", *on_gpu("tiled", "hopper")], indirect=True)
+def test_more_pairs_than_the_sort_sees_at_once(run, scheme):
+    given = example(f"t=2100 d=128 i=128 e=3 top=4 {scheme}")
+    given = given._replace(topk_ids=(given.topk_ids - torch.arange(2100)[:, None] % 3).int())
+    assert_right(run(given), given)
 
 
 def test_qwen3_experts(run):
@@ -350,7 +356,7 @@ def test_banded_sums_give_the_same_bits(routing):
     streams, outputs = [torch.cuda.Stream(), torch.cuda.Stream()], []
     torch.cuda.synchronize()
     for stream in streams * 20:
-        with torch.cuda.stream(stream), kp.force(f"{plain}:band=4"):
+        with torch.cuda.stream(stream), kp.force(f"{plain.partition(':discard')[0]}:band=4:discard=1"):
             outputs.append(call(given))
     torch.cuda.synchronize()
     assert all(torch.equal(output, expected) for output in outputs)

@@ -43,13 +43,16 @@ def reference(*flat: object) -> list[Expected]:
     h, variance = _second_operand(given, inner, summing * (reach.sqrt() + inner.abs()))
     variance += (summing * h).square()
 
+    # A token that names an expert several times gets the same error each time.
+    ids = given.topk_ids
+    repeats = (ids[:, :, None] == ids[:, None]).sum(-1).flatten()[order, None]
     total, spread = torch.zeros_like(x), torch.zeros_like(x)
     for index, stretch in stretches:
         w = expert_weights(given, index, torch.float64, is_first=False)
         y = h[stretch] @ w.T if given.bias2 is None else h[stretch] @ w.T + given.bias2[index]
         total.index_add_(0, tokens[stretch], y * late[stretch])
         noise = variance[stretch] @ w.square().T + _step(y, given.x.dtype).square() / 12
-        spread.index_add_(0, tokens[stretch], noise * late[stretch].square())
+        spread.index_add_(0, tokens[stretch], noise * repeats[stretch] * late[stretch].square())
     return [Expected(total, _DEVIATIONS * spread.sqrt() + _step(total, given.x.dtype))]
 
 

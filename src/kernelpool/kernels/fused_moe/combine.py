@@ -40,6 +40,7 @@ def combine(
             strips = tl.minimum(bands.width // BD, d // BD - first)
             _await(bands.done + band, listed * strips * BD)
             for unit in range(tl.program_id(0), groups * strips, tl.num_programs(0)):
+                _prefetch_pairs(tables, (unit + tl.num_programs(0)) % groups * TOKENS * top, t * top)
                 column = (first + unit // groups) * BD
                 _sum(y, tables, out, unit % groups, column, t, d, top, TOKENS, SLOTS, BD, DISCARD)
         wait_for_inputs(DEPENDENT)  # so that this launch cannot end before the projection
@@ -63,19 +64,18 @@ def _sum(
     """BD columns of a group of TOKENS tokens, with the loads of SLOTS pairs in flight at a time."""
     tokens, columns = group * TOKENS + tl.arange(0, TOKENS)[:, None], column + tl.arange(0, BD)[None, :]
     inside, total = (tokens < t) & (columns < d), tl.zeros([TOKENS, BD], tl.float32)
-    is_first = (columns % 64 == 0) & (columns < d) & (y.to(tl.int64) % 128 == 0)
     for start in range(0, top, SLOTS):
-        pairs, places = tokens * top + start, ()
+        pairs = tokens * top + start
+        places: tl.tuple = ()
         for slot in tl.static_range(SLOTS):
             places += (tl.load(tables.places + pairs + slot, (tokens < t) & (start + slot < top), other=-1),)
         for slot in tl.static_range(SLOTS):
             row, live = y + columns + places[slot].to(tl.int64) * d, inside & (places[slot] >= 0)
             values = tl.load(row, live, other=0.0, eviction_policy="evict_first").to(tl.float32)
             total += values * tl.load(tables.shares + pairs + slot, places[slot] >= 0, other=0.0)
-        for slot in tl.static_range(SLOTS if DISCARD else 0):
-            starts_line = is_first & (places[slot] >= 0)
-            _discard(y + columns + places[slot].to(tl.int64) * d, starts_line, total)
     tl.store(out.at + tokens * out.step0 + columns * out.step1, total, inside)
+    if DISCARD:
+        _discard(y, tables.places, group * TOKENS, column, t, d, top, TOKENS, BD)
 
 
 @triton.jit
@@ -89,13 +89,41 @@ def _await(counter: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def _discard(addresses: tl.tensor, starts_line: tl.tensor, loaded: tl.tensor) -> None:
-    """Spare L2 from writing back 128-byte lines whose only read is over: `loaded` depends on it.
+def _prefetch_pairs(tables: tl.tuple, first: tl.tensor, pairs: tl.tensor) -> None:
+    """With one block on the SM, nothing else would hide the wait for the next unit's places."""
+    some = tl.minimum(first + tl.arange(0, 128), pairs - 1)
+    text: tl.constexpr = "prefetch.global.L1 [$1]; prefetch.global.L1 [$2];"
+    tl.inline_asm_elementwise(
+        text,
+        "=r,l,l",
+        [(tables.places + some).to(tl.int64), (tables.shares + some).to(tl.int64)],
+        tl.int32,
+        False,
+        1,
+    )
 
-    Rows must be whole lines, so that one instruction of this warp has read all of each.
-    """
-    text: tl.constexpr = """{ .reg .pred p; setp.ne.b32 p, $16, 0; setp.ne.and.b32 p, $24, 1, p;
-        @p discard.global.L2 [$8], 128; }"""
-    constraints: tl.constexpr = "=r," * 8 + "l," * 8 + "r," * 15 + "r"
-    operands = [addresses.to(tl.int64), starts_line.to(tl.int32), loaded.to(tl.int32, bitcast=True)]
-    tl.inline_asm_elementwise(text, constraints, operands, tl.int32, is_pure=False, pack=8)
+
+@triton.jit
+def _discard(
+    y: tl.tensor,
+    places: tl.tensor,
+    token: tl.tensor,
+    column: tl.tensor,
+    t: tl.tensor,
+    d: tl.tensor,
+    top: tl.tensor,
+    TOKENS: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    """Spare L2 from writing back lines that have had their only read. Rows must be whole 128-byte lines."""
+    tl.debug_barrier()
+    LINES: tl.constexpr = BD // 64
+    lanes = tl.arange(0, TOKENS * LINES * 8)
+    tokens, columns = token + lanes // (8 * LINES), column + lanes % LINES * 64
+    for start in range(0, top, 8):
+        slots = start + lanes // LINES % 8
+        place = tl.load(places + tokens * top + slots, (tokens < t) & (slots < top) & (columns < d), other=-1)
+        lines = (y + columns + place.to(tl.int64) * d).to(tl.int64)
+        text: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p discard.global.L2 [$1], 128; }"
+        is_line = ((place >= 0) & (lines % 128 == 0)).to(tl.int32)
+        tl.inline_asm_elementwise(text, "=r,l,r", [lines, is_line], tl.int32, is_pure=False, pack=1)

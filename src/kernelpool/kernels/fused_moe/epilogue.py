@@ -92,6 +92,22 @@ def activate(gate: tl.tensor, up: tl.tensor, ACT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def by_turns(lanes: tl.tensor) -> tuple:
+    """The column and the half of each row of a tile in which gate and up rows alternate in eights.
+
+    A lane of the matrix unit holds rows 8 apart, so `gate_and_up` then moves nothing.
+    """
+    return lanes // 16 * 8 + lanes % 8, lanes // 8 % 2
+
+
+@triton.jit
+def gate_and_up(values: tl.tensor) -> tuple:
+    ROWS: tl.constexpr = values.shape[0]
+    PAIRS: tl.constexpr = values.shape[1]
+    return values.reshape(ROWS // 16, 2, 8, PAIRS).permute(0, 2, 3, 1).reshape(ROWS // 2, PAIRS, 2).split()
+
+
+@triton.jit
 def weight_rows(columns: tl.tensor, half: tl.tensor, n: tl.tensor, GATING: tl.constexpr) -> tl.tensor:
     """The weights' rows behind output columns: the gate's for `half` 0, the other for 1."""
     if GATING == "interleaved":

@@ -1,5 +1,6 @@
 """The short path for a few tokens: two matrix-vector launches, the second of which also sums."""
 
+import itertools
 from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import Parameters, launch, next_pow2, strided
@@ -17,7 +18,7 @@ from kernelpool.manifest import Manifest, Workspace
 from kernelpool.ops.schemas.fused_moe import Moe
 from kernelpool.target import Target
 
-MOST_TOKENS = 8
+MOST_TOKENS = 4
 
 
 def kernel(
@@ -29,9 +30,8 @@ def kernel(
     bk2: int,
     warps1: int = 4,
     warps2: int = 4,
-    ahead: int = 0,
 ) -> Manifest:
-    """A block takes `bn` weight rows of one pair, and then of `slots` pairs. `ahead` prefetches those."""
+    """A block takes `bn` weight rows of one pair, and then of `slots` pairs."""
     parsed = Kind.parse(kind)
     first, second = Projection(parsed, is_first=True), Projection(parsed, is_first=False)
 
@@ -49,7 +49,7 @@ def kernel(
     down = launch(
         second_projection,
         [second.strips(bn2), "t"],
-        [*second.args(None), *second.weights(), *summed, *late, *experts, *(id_args() if ahead else [])],
+        [*second.args(None), *second.weights(), *summed, *late, *experts],
         {**shared, "BN": bn2, "BK": bk2, "SLOTS": slots},
         warps=warps2,
         dependent=parsed.dependent,
@@ -63,19 +63,21 @@ def kernel(
 
 def space(problem: Moe, target: Target) -> Iterator[Parameters]:
     kind, slots = Kind.of(problem, target), min(next_pow2(problem.top), 16)
-    if problem.t > MOST_TOKENS or problem.pairs > max(1.25 * problem.active, problem.top):
-        return  # each pair reads its expert, and too many would read the same
+    if problem.t > MOST_TOKENS:
+        return
     shared = {"kind": str(kind), "slots": slots}
     if kind.layout != "packed":
         yield {**shared, "bn1": 32, "bk1": 128, "bn2": max(32 // slots, 8), "bk2": 128, "warps2": 8}
         return
-    ahead = int(kind.dependent and not kind.masked and problem.t == 1)
     warp = min(int(512 / kind.w_bytes), 512)  # the values in one 16-byte load by each lane of a warp
-    firsts = [(16, 4, 8), (4, 4, 4), (8, 4, 4), (8, 1, 4), (8, 2, 4), (8, 4, 8), (4, 8, 8)]
-    seconds = [(32, 8), (16, 8), (16, 4), (32, 4), (64, 8), (8, 4), (64, 4)]
+    # Weight rows, the warps that lie side by side along K, and all warps; then rows of all slots, and warps.
+    firsts, seconds = [(8, 4, 8), (4, 4, 4), (8, 1, 4)], [(16, 8), (32, 4), (16, 4)]
+    turn = {2: 0, 1: 1}.get(int(kind.w_bytes), 2)  # the narrower the weights, the more work for each byte
+    firsts, seconds = firsts[turn:] + firsts[:turn], [seconds.pop(min(turn, 1)), *seconds]
+    if problem.pairs > 1.25 * problem.active:  # many pairs would read the same expert, so it seldom wins
+        firsts, seconds = firsts[:1], seconds[:1]
     bk2 = min(max(next_pow2(problem.i), 128), warp)
-    for (bn1, along, warps1), (rows2, warps2) in zip(firsts, seconds, strict=True):
+    for (bn1, along, warps1), (rows2, warps2) in itertools.product(firsts, seconds):
         bk1 = min(max(next_pow2(problem.d), 128), along * warp)
         tiles = {"bn1": bn1, "bk1": bk1, "bn2": max(rows2 * warp // bk2 // slots, 1), "bk2": bk2}
-        for early in sorted({0, ahead}):
-            yield {**shared, **tiles, "warps1": warps1, "warps2": warps2, "ahead": early}
+        yield {**shared, **tiles, "warps1": warps1, "warps2": warps2}

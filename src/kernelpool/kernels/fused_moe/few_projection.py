@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from kernelpool.kernels.common import fp8, mxfp4
-from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
+from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.matmul.kernel import tile_offsets
 from kernelpool.kernels.fused_moe import epilogue
 from kernelpool.kernels.fused_moe.routing import load_ids, local_expert
@@ -60,7 +60,6 @@ def second_projection(
     a: tl.tuple,
     w: tl.tuple,
     out: tl.tuple,
-    ids: tl.tuple,
     experts: tl.tensor,
     scales: tl.tuple,
     bias: tl.tuple,
@@ -76,19 +75,9 @@ def second_projection(
     SCALING: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """BN columns of one token's output. Given `ids`, it prefetches its first step before it waits."""
+    """BN columns of one token's output."""
     token, columns = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
     w_rows = tl.minimum(columns, n - 1)[None, :]
-    if ids is not None:
-        # Ids read this early steer nothing but a hint.
-        early = tl.arange(0, SLOTS)[:, None, None]
-        guess = load_ids(ids, token * top + early, early < top)
-        LINE: tl.constexpr = 1024 // w.at.dtype.element_ty.primitive_bitwidth
-        stored = k // 2 if SCALING == "mx" else k
-        lines = LINE * tl.arange(0, BK // LINE)[None, None, :]
-        prefetch(
-            w.at + guess * w.expert + w_rows[:, :, None] * w.row + lines, (guess < ids.e) & (lines < stored)
-        )
     wait_for_inputs(DEPENDENT)
     total = tl.zeros([BN], tl.float32)
     for start in range(0, top, SLOTS):

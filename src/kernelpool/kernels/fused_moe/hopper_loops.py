@@ -8,7 +8,7 @@ from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.common.hopper.consumers import settled
 from kernelpool.kernels.common.hopper.epilogue import piece_layout
-from kernelpool.kernels.fused_moe.epilogue import group_scales, weight_rows
+from kernelpool.kernels.fused_moe.epilogue import by_turns, group_scales, weight_rows
 from kernelpool.kernels.fused_moe.hopper_ring import (
     CONSUMERS,
     SLAB,
@@ -24,10 +24,14 @@ from kernelpool.kernels.fused_moe.routing import rows_at
 
 
 @gluon.jit
-def slab_rows(job: Job, column: gl.tensor, slab: int, like: gl.tensor, GATING: gl.constexpr) -> gl.tensor:
+def slab_rows(
+    job: Job, column: gl.tensor, slab: int, like: gl.tensor, SLABS: gl.constexpr, GATING: gl.constexpr
+) -> gl.tensor:
     """A slab's weight rows, as a column in the layout of `like`. The last stands in for any beyond it."""
-    columns = gl.minimum(column + gl.arange(0, SLAB, gl.SliceLayout(1, like.type.layout)), job.n - 1)
-    return weight_rows(columns, slab, job.n, GATING)[:, None]
+    lanes, half = gl.arange(0, SLAB, gl.SliceLayout(1, like.type.layout)), slab
+    if GATING is not None and SLABS == 1:
+        lanes, half = by_turns(lanes)
+    return weight_rows(gl.minimum(column + lanes, job.n - 1), half, job.n, GATING)[:, None]
 
 
 @gluon.jit
@@ -47,6 +51,7 @@ def summed(
     cursor: gl.tuple,
     CONSUMER: gl.constexpr,
     SLABS: gl.constexpr,
+    STAGED: gl.constexpr,
 ) -> tuple:
     """Add a tile's products to `sums`, which go by slab and then part. `block_rows` is for block scales."""
     expert, first, count, _ = tile
@@ -55,23 +60,33 @@ def summed(
     PARTS: gl.constexpr = len(sums) // SLABS
     # fp8 instructions keep about 14 bits of a sum, so each stage starts afresh and is added in fp32.
     PROMOTED: gl.constexpr = ring.weights.dtype.is_fp8()
-    scale_rows = ()
+    scale_rows: gl.tuple = ()
     for part in gl.static_range(PARTS if len(block_rows) else 0):
         index = gl.minimum(pairs_axis(ring, part, gl.SliceLayout(0, sums[part].type.layout)), count - 1)
         scale_rows += (rows_at(job.order, job.top, first + index, index >= 0)[1][None, :] * (job.k // BK),)
     for step in range(job.k // BK):
-        of_a, of_w, updated = (), (), ()
+        of_a: gl.tuple = ()
+        of_w: gl.tuple = ()
+        updated: gl.tuple = ()
         for part in gl.static_range(len(scale_rows)):
             of_a += (gl.load(job.scales.a + step + scale_rows[part]),)
         for slab in gl.static_range(len(block_rows)):
             of_w += (gl.load(group_scales(job.scales, expert, block_rows[slab], step, "block")),)
         ptx.wait(full(ring, stage), phase)
         for slab in gl.static_range(SLABS):
-            weights, pending = ring.weights.index((stage * SLABS + slab) * CONSUMERS + CONSUMER), ()
+            weights = ring.weights.index((stage * SLABS + slab) * CONSUMERS + CONSUMER)
+            pending: gl.tuple = ()
+            if STAGED and PARTS == 2:  # so that shared memory is read once for the head and the tail
+                weights = weights.load(gl.DotOperandLayout(0, sums[0].type.layout, BK // 32))
             for part in gl.static_range(PARTS):
+                left = weights
+                if STAGED and PARTS == 2:
+                    left = gl.convert_layout(
+                        weights, gl.DotOperandLayout(0, sums[part].type.layout, BK // 32), assert_trivial=True
+                    )
                 right = ring.parts[part].index(ring.firsts[part] + stage).permute((1, 0))
                 start = zeros(ring.parts[part]) if PROMOTED else sums[slab * PARTS + part]
-                pending += (warpgroup_mma(weights, right, start, use_acc=not PROMOTED, is_async=True),)
+                pending += (warpgroup_mma(left, right, start, use_acc=not PROMOTED, is_async=True),)
             if PROMOTED:
                 pending = settled(pending, 0)
                 if slab == SLABS - 1:
@@ -100,7 +115,7 @@ def _quad_layout(each: int) -> gl.DistributedLinearLayout:
 @gluon.jit
 def _exponents(job: Job, rows: gl.tuple, groups: gl.tensor) -> tuple:
     """Beyond K the activations are zero, and the weights must only be finite."""
-    loaded = ()
+    loaded: gl.tuple = ()
     for slab in gl.static_range(len(rows)):
         loaded += (gl.load(rows[slab] + groups * job.scales.group, groups < job.k // 32, other=0),)
     return loaded
@@ -120,14 +135,18 @@ def decoded_and_summed(
     """Each lane decodes two whole groups of a row in each step, straight into wgmma's left operand."""
     stage, phase = cursor
     SLABS: gl.constexpr = len(sums)
-    groups, rows = gl.arange(0, 8, gl.SliceLayout(0, _quad_layout(2)))[None, :], ()
+    groups = gl.arange(0, 8, gl.SliceLayout(0, _quad_layout(2)))[None, :]
+    rows: gl.tuple = ()
     for slab in gl.static_range(SLABS):
         rows += (
-            group_scales(job.scales, expert, slab_rows(job, columns[slab], slab, groups, GATING), 0, "mx"),
+            group_scales(
+                job.scales, expert, slab_rows(job, columns[slab], slab, groups, SLABS, GATING), 0, "mx"
+            ),
         )
     coming = _exponents(job, rows, groups)
     for step in range(gl.cdiv(job.k, 256)):
-        exponents, updated = coming, ()
+        exponents = coming
+        updated: gl.tuple = ()
         coming = _exponents(job, rows, groups + 8 * (step + 1))
         ptx.wait(full(ring, stage), phase)
         right = ring.parts[0].index(ring.firsts[0] + stage).permute((1, 0))

@@ -13,6 +13,7 @@ from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.fused_moe.epilogue import (
     activate,
     finish,
+    gate_and_up,
     pair_factors,
     row_terms,
     weight_rows,
@@ -36,12 +37,30 @@ from kernelpool.kernels.fused_moe.routing import locate, rows_at
 def _store(
     ring: Ring, job: Job, tile: gl.tuple, values: gl.tensor, column: gl.tensor, PART: gl.constexpr
 ) -> None:
-    LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [8, 4], [1, 4], [0, 1])
+    COLUMNS: gl.constexpr = values.shape[0]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([8, 1], [COLUMNS // 8, 256 // COLUMNS], [1, 4], [0, 1])
     values = gl.convert_layout(values.to(job.out.dtype.element_ty), LAYOUT)
     index = pairs_axis(ring, PART, gl.SliceLayout(0, LAYOUT))[None, :]
-    columns = column + gl.arange(0, SLAB, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = column + gl.arange(0, COLUMNS, gl.SliceLayout(1, LAYOUT))[:, None]
     start = job.out + tile[1].to(gl.int64) * job.n
     gl.store(start + (index * job.n + columns), values, (index < tile[2]) & (columns < job.n))
+
+
+@gluon.jit
+def _look_up(ring: Ring, job: Job, tile: gl.tuple, CONSUMER: gl.constexpr, C: gl.constexpr) -> tuple:
+    """For a tile's epilogue: each slab's `row_terms`, and each part's `pair_factors` in one register."""
+    expert, first, count, strip = tile
+    terms: gl.tuple = ()
+    factors: gl.tuple = ()
+    for slab in gl.static_range(C.slabs):
+        column = first_column(strip, CONSUMER, slab, C.slabs, C.gating)
+        w_rows = slab_rows(job, column, slab, zeros(ring.parts[0]), C.slabs, C.gating)
+        terms += (row_terms(job.scales, job.bias, expert, w_rows, C.scaling),)
+    for part in gl.static_range(len(ring.parts)):
+        index = pairs_axis(ring, part, gl.BlockedLayout([1], [32], [4], [0]))
+        pairs, rows = rows_at(job.order, job.top, first + index, index < count)
+        factors += (pair_factors(job.scales, job.routing, pairs, rows, index < count, C.scaling),)
+    return terms, factors
 
 
 @gluon.jit
@@ -49,53 +68,47 @@ def _tile(
     ring: Ring,
     job: Job,
     tile: gl.tuple,
+    looked_up: gl.tuple,
     cursor: gl.tuple,
     CONSUMER: gl.constexpr,
     PARTS: gl.constexpr,
-    SLABS: gl.constexpr,
-    GATING: gl.constexpr,
-    ACT: gl.constexpr,
-    SCALING: gl.constexpr,
+    C: gl.constexpr,
 ) -> tuple:
-    expert, first, count, strip = tile
-    sums, columns, block_rows, terms, factors = (), (), (), (), ()
-    for slab in gl.static_range(SLABS):
-        columns += (first_column(strip, CONSUMER, slab, SLABS, GATING),)
+    sums: gl.tuple = ()
+    columns: gl.tuple = ()
+    block_rows: gl.tuple = ()
+    for slab in gl.static_range(C.slabs):
+        columns += (first_column(tile[3], CONSUMER, slab, C.slabs, C.gating),)
         for part in gl.static_range(PARTS):
             sums += (zeros(ring.parts[part]),)
-        if SCALING == "block":  # a slab lies within one block
-            block_rows += (weight_rows(gl.minimum(columns[slab], job.n - 1), slab, job.n, GATING),)
-        w_rows = slab_rows(job, columns[slab], slab, sums[0], GATING)
-        terms += (row_terms(job.scales, job.bias, expert, w_rows, SCALING),)
-    for part in gl.static_range(PARTS):  # one register each, until the sums are done
-        index = pairs_axis(ring, part, gl.BlockedLayout([1], [32], [4], [0]))
-        pairs, rows = rows_at(job.order, job.top, first + index, index < count)
-        factors += (pair_factors(job.scales, job.routing, pairs, rows, index < count, SCALING),)
+        if C.scaling == "block":  # a slab lies within one block
+            block_rows += (weight_rows(gl.minimum(columns[slab], job.n - 1), slab, job.n, C.gating),)
 
-    if SCALING == "mx":
-        sums, cursor = decoded_and_summed(ring, job, expert, sums, columns, cursor, CONSUMER, GATING)
+    if C.scaling == "mx":
+        sums, cursor = decoded_and_summed(ring, job, tile[0], sums, columns, cursor, CONSUMER, C.gating)
     else:
-        sums, cursor = summed(ring, job, tile, sums, block_rows, cursor, CONSUMER, SLABS)
+        sums, cursor = summed(ring, job, tile, sums, block_rows, cursor, CONSUMER, C.slabs, C.staged)
 
+    terms, factors = looked_up
     for part in gl.static_range(PARTS):
         spread = gl.convert_layout(factors[part], gl.SliceLayout(0, sums[part].type.layout))[None, :]
-        finished = ()
-        for slab in gl.static_range(SLABS):
+        halves: gl.tuple = ()
+        for slab in gl.static_range(C.slabs):
             values = finish(sums[slab * PARTS + part], spread, _laid_out(terms[slab], sums[part]))
-            if GATING is None:
-                values = values if ACT is None else activate(values, None, ACT)
+            if C.gating is None:
+                values = values if C.act is None else activate(values, None, C.act)
                 _store(ring, job, tile, values, columns[slab], part)
             else:
-                finished += (values,)
-        if GATING is not None:
-            _store(ring, job, tile, activate(finished[0], finished[1], ACT), columns[0], part)
+                halves += gate_and_up(values) if C.slabs == 1 else (values,)
+        if C.gating is not None:
+            _store(ring, job, tile, activate(halves[0], halves[1], C.act), columns[0], part)
     return cursor
 
 
 @gluon.jit
 def _laid_out(terms: gl.tuple, like: gl.tensor) -> tuple:
     """The head and the tail hold a slab's rows in the same lanes, under layouts of different names."""
-    same = ()
+    same: gl.tuple = ()
     for each in gl.static_range(len(terms)):
         term = terms[each]
         same += (gl.convert_layout(term, like.type.layout, assert_trivial=True) if len(term.shape) else term,)
@@ -115,24 +128,38 @@ def _report(job: Job, work: gl.tensor, total: gl.tensor, COLUMNS: gl.constexpr) 
 
 
 @gluon.jit
-def _multiply(
-    ring: Ring,
-    job: Job,
-    CONSUMER: gl.constexpr,
-    SLABS: gl.constexpr,
-    GATING: gl.constexpr,
-    ACT: gl.constexpr,
-    SCALING: gl.constexpr,
-) -> None:
+def _locate(job: Job, work: gl.tensor, total: gl.tensor) -> tuple:
+    return locate(gl.minimum(work, total * job.strips - 1), job.tiles, total, job.strips, job.bands)
+
+
+@gluon.jit
+def _multiply(ring: Ring, job: Job, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
+    """The second projection's tiles can be shorter than a trip to L2, so it looks them up a tile early."""
     total, cursor = gl.load(job.tiles), (gl.to_tensor(0), gl.to_tensor(0))
-    for work in range(gl.program_id(0), total * job.strips, gl.num_programs(0)):
-        tile = locate(work, job.tiles, total, job.strips, job.bands)
-        if len(ring.parts) == 2 and tile[2] > ring.parts[0].shape[1]:
-            cursor = _tile(ring, job, tile, cursor, CONSUMER, 2, SLABS, GATING, ACT, SCALING)
-        else:
-            cursor = _tile(ring, job, tile, cursor, CONSUMER, 1, SLABS, GATING, ACT, SCALING)
-        if job.bands is not None:
-            _report(job, work, total, SLABS * SLAB)
+    stride = gl.num_programs(0)
+    if total > 0:
+        if job.order is None:
+            next_tile, after_next = (
+                _locate(job, gl.program_id(0), total),
+                _locate(job, gl.program_id(0) + stride, total),
+            )
+            early = _look_up(ring, job, next_tile, CONSUMER, C)
+        for work in range(gl.program_id(0), total * job.strips, stride):
+            if job.order is None:
+                tile, looked_up, next_tile = next_tile, early, after_next
+                early, after_next = (
+                    _look_up(ring, job, next_tile, CONSUMER, C),
+                    _locate(job, work + 2 * stride, total),
+                )
+            else:
+                tile = _locate(job, work, total)
+                looked_up = _look_up(ring, job, tile, CONSUMER, C)
+            if len(ring.parts) == 2 and tile[2] > ring.parts[0].shape[1]:
+                cursor = _tile(ring, job, tile, looked_up, cursor, CONSUMER, 2, C)
+            else:
+                cursor = _tile(ring, job, tile, looked_up, cursor, CONSUMER, 1, C)
+            if job.bands is not None:
+                _report(job, work, total, C.slabs * SLAB)
 
 
 @gluon.jit
@@ -150,28 +177,21 @@ def hopper_projection(
     top: int,
     loads: gl.tuple,
     bands: gl.tuple,
-    HEAD: gl.constexpr,
-    TAIL: gl.constexpr,
-    SLABS: gl.constexpr,
-    STAGES: gl.constexpr,
-    GATING: gl.constexpr,
-    ACT: gl.constexpr,
-    SCALING: gl.constexpr,
-    REGISTERS: gl.constexpr,
+    C: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
     """`hopper_ring` finds the tensor map by this function's name and as its first parameter."""
-    ring = new_ring(w.dtype, STAGES, SLABS, HEAD, TAIL, SCALING == "mx")
-    strips = gl.cdiv(n, CONSUMERS * SLAB * (1 if GATING is not None else SLABS))
+    ring = new_ring(w.dtype, C.stages, C.slabs, C.head, C.tail, C.scaling == "mx")
+    strips = gl.cdiv(n, CONSUMERS * C.slabs * SLAB // (1 if C.gating is None else 2))
     job = Job(tiles, order, top, n, k, strips, out, scales, bias, routing, bands)
-    prefetch_weights(ring, job, loads, SLABS, GATING)
+    prefetch_weights(ring, job, loads, C.slabs, C.gating)
     wait_for_inputs(DEPENDENT)
     gl.warp_specialize(
         [
-            (load, (ring, job, a, loads, SLABS, GATING, SCALING)),
-            (_multiply, (ring, job, 0, SLABS, GATING, ACT, SCALING)),
-            (_multiply, (ring, job, 1, SLABS, GATING, ACT, SCALING)),
+            (load, (ring, job, a, loads, C.slabs, C.gating, C.scaling)),
+            (_multiply, (ring, job, 0, C)),
+            (_multiply, (ring, job, 1, C)),
         ],
         [4, 4],
-        [REGISTERS, REGISTERS],
+        [C.registers, C.registers],
     )

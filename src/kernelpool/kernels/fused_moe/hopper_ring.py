@@ -62,7 +62,8 @@ def new_ring(
     gl.static_assert(ROWS % HEAD == 0)
     # As by far the largest allocation it starts at `ptx.shared_start()`, by which TMA addresses it.
     arena = gl.allocate_shared_memory(gl.int8, [KIB, 8, 128], gl.NVMMASharedLayout(128, 8, 2))
-    parts, firsts = (view(arena, A, HEAD, BK, 2),), (STAGES * ROWS // HEAD,)
+    parts: gl.tuple = (view(arena, A, HEAD, BK, 2),)
+    firsts: gl.tuple = (STAGES * ROWS // HEAD,)
     if TAIL:
         parts += (view(arena, A, TAIL, BK, 2),)
         firsts += (STAGES * (ROWS + HEAD) // TAIL,)
@@ -101,8 +102,11 @@ def pairs_axis(ring: Ring, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tenso
 def first_column(
     strip: gl.tensor, consumer: int, slab: int, SLABS: gl.constexpr, GATING: gl.constexpr
 ) -> gl.tensor:
-    """A gated consumer's two slabs are the gate and up rows of the same output columns."""
-    return ((strip if GATING is not None else strip * SLABS + slab) * CONSUMERS + consumer) * SLAB
+    """A gated consumer has its columns' gate and up rows in a slab each, or by turns of 8 in one."""
+    if GATING is None:
+        return ((strip * SLABS + slab) * CONSUMERS + consumer) * SLAB
+    else:
+        return (strip * CONSUMERS + consumer) * (SLABS * SLAB // 2)
 
 
 @gluon.jit
@@ -121,18 +125,24 @@ def _warp() -> gl.tensor:
 
 
 @gluon.jit
-def _box(
+def _boxes(
     job: Job, strip: gl.tensor, warp: gl.tensor, w_row: gl.tensor, SLABS: gl.constexpr, GATING: gl.constexpr
 ) -> tuple:
-    """The first column and row of the quarter of a stage's weights that a warp loads."""
-    column, row = 0 * warp, (strip * 4 + warp) * (SLABS * SLAB // 2)
-    if GATING is not None:
-        row = first_column(strip, warp & 1, 0, SLABS, GATING)
-        if GATING == "halves":
-            row += (warp >> 1) * job.n
-        else:  # the map's rows are a gate row and an up row, side by side
-            column += (warp >> 1) * w_row
-    return column, row
+    """The first column and row of each box in the quarter of a stage's weights that a warp loads."""
+    boxes: gl.tuple = ()
+    for box in gl.static_range(4 if GATING is not None and SLABS == 1 else 1):
+        column, row = 0 * warp, (strip * 4 + warp) * (SLABS * SLAB // 2)
+        if GATING is not None:
+            if SLABS == 2:
+                half, row = warp >> 1, first_column(strip, warp & 1, 0, SLABS, GATING)
+            else:
+                half, row = box % 2, row // 2 + box // 2 * 8
+            if GATING == "halves":
+                row += half * job.n
+            else:  # the map's rows are a gate row and an up row, side by side
+                column += half * w_row
+        boxes += ((column, row),)
+    return boxes
 
 
 @gluon.jit
@@ -144,11 +154,8 @@ def prefetch_weights(
     The first projection can only guess that each expert has one tile. The second may read the list, which
     was complete before the first let anything start.
     """
-    total, warp, steps = (
-        gl.load(job.tiles) if job.order is None else loads.experts,
-        _warp(),
-        gl.cdiv(job.k, ring.parts[0].shape[2]),
-    )
+    total = gl.load(job.tiles) if job.order is None else loads.experts
+    warp, steps = _warp(), gl.cdiv(job.k, ring.parts[0].shape[2])
     for step in range(loads.ahead):
         work = gl.program_id(0) + step // steps * gl.num_programs(0)
         if work < total * job.strips:
@@ -156,8 +163,10 @@ def prefetch_weights(
                 expert, _, _, strip = locate(work, job.tiles, total, job.strips, job.bands)
             else:
                 expert, strip = banded(work, total, job.strips)
-            column, row = _box(job, strip, warp, loads.w_row, SLABS, GATING)
-            ptx.prefetch_box(_weights_map(), expert, row, column + step % steps * ring.weights.shape[2])
+            boxes = _boxes(job, strip, warp, loads.w_row, SLABS, GATING)
+            for box in gl.static_range(len(boxes)):
+                column = boxes[box][0] + step % steps * ring.weights.shape[2]
+                ptx.prefetch_box(_weights_map(), expert, boxes[box][1], column)
 
 
 @gluon.jit
@@ -172,11 +181,13 @@ def _prefetch_scales(
     """The consumers read these themselves, too late to hide a trip to memory."""
     lanes = gl.arange(0, CONSUMERS * SLAB, gl.BlockedLayout([1], [32], [4], [0]))
     for slab in gl.static_range(SLABS if SCALING == "mx" or (SCALING == "row" and GATING is None) else 0):
-        columns = first_column(strip, 0, slab, SLABS, GATING) + lanes
+        columns, half = first_column(strip, 0, slab, SLABS, GATING) + lanes, slab
+        if GATING is not None and SLABS == 1:
+            columns, half = columns - lanes // SLAB * SLAB, lanes // SLAB
         rows = (
             job.scales.w
             + expert * job.scales.expert
-            + weight_rows(columns, slab, job.n, GATING) * job.scales.row
+            + weight_rows(columns, half, job.n, GATING) * job.scales.row
         )
         if SCALING == "mx":
             for group in range(0, job.k // 32, 64):
@@ -197,7 +208,7 @@ def load(
 ) -> None:
     """Weights come by TMA. It cannot gather, so the activations come by cp.async."""
     BK: gl.constexpr = ring.parts[0].shape[2]
-    BOX_BYTES: gl.constexpr = SLABS * SLAB // 2 * 128
+    QUARTER: gl.constexpr = SLABS * SLAB // 2 * 128
     LAYOUT: gl.constexpr = gl.BlockedLayout(
         [1, 128 // ring.parts[0].dtype.primitive_bitwidth], [4, 8], [4, 1], [1, 0]
     )
@@ -206,26 +217,20 @@ def load(
     stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     for work in range(gl.program_id(0), total * job.strips, gl.num_programs(0)):
         expert, first, count, strip = locate(work, job.tiles, total, job.strips, job.bands)
-        column, row = _box(job, strip, warp, loads.w_row, SLABS, GATING)
+        boxes = _boxes(job, strip, warp, loads.w_row, SLABS, GATING)
         _prefetch_scales(job, expert, strip, SLABS, GATING, SCALING)
-        starts = ()
+        starts: gl.tuple = ()
         for part in gl.static_range(len(ring.parts)):
             index = pairs_axis(ring, part, gl.SliceLayout(1, LAYOUT))
             rows = rows_at(job.order, job.top, first + index, index < count)[1]
             starts += (gl.where(index < count, rows, -1)[:, None] * a.row.to(gl.int32),)
         for step in range(gl.cdiv(job.k, BK)):
             ptx.wait(empty(ring, stage), phase)
-            ptx.expect(full(ring, stage), BOX_BYTES)
-            to = ptx.shared_start() + (4 * stage + warp) * BOX_BYTES
-            ptx.load_box(
-                to,
-                _weights_map(),
-                (column + step * ring.weights.shape[2], row, expert),
-                loads.once != 0,
-                full(ring, stage),
-                warp,
-                1,
-            )
+            ptx.expect(full(ring, stage), QUARTER)
+            for box in gl.static_range(len(boxes)):
+                to = ptx.shared_start() + (4 * stage + warp) * QUARTER + box * (QUARTER // len(boxes))
+                place = (boxes[box][0] + step * ring.weights.shape[2], boxes[box][1], expert)
+                ptx.load_box(to, _weights_map(), place, loads.once != 0, full(ring, stage), warp, 1)
             for part in gl.static_range(len(ring.parts)):
                 target = ring.parts[part].index(ring.firsts[part] + stage)
                 _copy_async(target, a.at + (step * BK + depth + starts[part]), starts[part] >= 0)

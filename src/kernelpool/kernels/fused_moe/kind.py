@@ -44,7 +44,7 @@ class Kind:
             masked=problem.mask > 0,
             reordered=reordered,
             decode=fp8.must_decode(target, problem.q),
-            native=converts_natively(problem.a or problem.q, target),
+            native=converts_natively(problem.q, target),
             dependent=has_dependent_launch(target),
         )
         is_ragged = problem.sliced or problem.d % kind.lanes or problem.i % kind.lanes

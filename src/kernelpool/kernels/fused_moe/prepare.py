@@ -24,7 +24,7 @@ def prepare(
     source_row: int,
     source_column: int,
     BM: tl.constexpr,
-    LANES: tl.constexpr,
+    DEPTH: tl.constexpr,
     Q: tl.constexpr,
     SCALING: tl.constexpr,
     NATIVE: tl.constexpr,
@@ -38,7 +38,7 @@ def prepare(
     block = tl.program_id(0)
     if ids is not None:
         if block <= ids.listed:
-            sort_expert(block, ids, mask, routing, tables, BM, LANES)
+            sort_expert(block, ids, mask, routing, tables, BM, DEPTH)
             return
         block -= ids.listed + 1
     if source is not None:
@@ -62,7 +62,7 @@ def prepare(
                 tl.store(scales + rows * in_row + groups, group_scales, (rows < count) & (groups < in_row))
                 result = to_eight_bits(divide(x, group_scales[:, :, None]), Q, NATIVE).reshape(ROWS, SPAN)
             else:
-                result = x.to(tl.bfloat16) if Q == "mxfp4" else _microscaled(x, Q, NATIVE)
+                result = x.to(tl.bfloat16) if Q == "mxfp4" else _microscaled(x, Q)
             pitch = tl.cdiv(width, 256) * 256 if REORDER else width
             result = in_decoded_order(result) if REORDER else result
             tl.store(target + rows * pitch + columns, result, (rows < count) & (columns < pitch))
@@ -100,7 +100,7 @@ def _row_scales(
 
 
 @triton.jit
-def _microscaled(x: tl.tensor, Q: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+def _microscaled(x: tl.tensor, Q: tl.constexpr) -> tl.tensor:
     """The values of x in MXFP4 or MXFP8 with scales rounded up, as bf16, which holds them exactly."""
     if Q == "fp4":
         data, scales = to_mxfp4(x, True)
@@ -110,7 +110,8 @@ def _microscaled(x: tl.tensor, Q: tl.constexpr, NATIVE: tl.constexpr) -> tl.tens
         bits = amax(groups, 2)[:, :, None]
         # 448 is 1.75 * 2^8, so rounding amax / 448 up carries from any fraction above three quarters.
         exponent = tl.maximum(((tl.minimum(bits, 0x7F800000) + 0x1FFFFF) >> 23) - 8, 1)
-        codes = to_eight_bits(groups * mxfp4.scale_factors(254 - exponent), Q, NATIVE)
+        # Not by the native instruction: ptxas 12.8 miscompiles integer arithmetic on its result.
+        codes = to_eight_bits(groups * mxfp4.scale_factors(254 - exponent), Q, False)
         factors = mxfp4.scale_factors(tl.where(bits < 0x7F800000, exponent, 255))
         values = (fp8.widen(codes, Q).to(tl.float32) * factors).to(tl.bfloat16).reshape(x.shape)
     return values

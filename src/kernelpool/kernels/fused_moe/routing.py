@@ -20,6 +20,7 @@ from kernelpool.kernels.fused_moe.epilogue import load_float
 
 TILE_WORDS = tl.constexpr(3)
 MOST_BANDS = tl.constexpr(128)  # see `combine`; the sort clears their counters
+_LANES = tl.constexpr(256)  # of the sort; each takes DEPTH pairs at a time, and has its own run of places
 _CHUNK = tl.constexpr(512)  # experts looked at together
 
 
@@ -58,19 +59,21 @@ def sort_expert(
     routing: tl.tuple,
     tables: tl.tuple,
     BM: tl.constexpr,
-    LANES: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """One block for each id up to `listed` itself, which stands for all that are out of range.
 
     Each block reads every id twice. That needs no word from the other blocks, so the sort is one launch.
     """
     order, places, spans, arrived, tiles, done, shares = tables
-    expert, pairs, listed, lanes = local_expert(id, ids, mask), ids.pairs, ids.listed, tl.arange(0, LANES)
-    own, lower = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
-    for start in range(0, pairs, LANES):
-        found = load_ids(ids, start + lanes, start + lanes < pairs)
-        own += (found == id).to(tl.int32)
-        lower += (found < id).to(tl.int32)
+    expert, pairs, listed = local_expert(id, ids, mask), ids.pairs, ids.listed
+    lanes, depth = tl.arange(0, _LANES), tl.arange(0, DEPTH)[:, None]
+    own, lower = tl.zeros([_LANES], tl.int32), tl.zeros([_LANES], tl.int32)
+    for start in range(0, pairs, DEPTH * _LANES):
+        seen = start + lanes[None, :] + depth * _LANES
+        found = load_ids(ids, seen, seen < pairs)
+        own += tl.sum((found == id).to(tl.int32), 0)
+        lower += tl.sum((found < id).to(tl.int32), 0)
     first = tl.sum(lower)
     tl.store(spans + id * TILE_WORDS, expert)
     tl.store(spans + id * TILE_WORDS + 1, first)
@@ -79,12 +82,18 @@ def sort_expert(
     is_last = tl.atomic_add(arrived, 1, sem="acq_rel") == listed
 
     cursors = first + tl.cumsum(own, 0) - own
-    for start in range(0, pairs, LANES):
-        pair = start + lanes
-        mine = (load_ids(ids, pair, pair < pairs) == id) & (pair < pairs)
-        tl.store(order + cursors, pair, mine & (expert >= 0))
-        tl.store(places + pair, tl.where(expert >= 0, cursors, -1), mine)
-        cursors += mine.to(tl.int32)
+    for start in range(0, pairs, DEPTH * _LANES):
+        seen = start + lanes[None, :] + depth * _LANES
+        mine = (load_ids(ids, seen, seen < pairs) == id) & (seen < pairs)
+        # Few pairs are this expert's, so it is cheaper to visit the set bits than to test them all.
+        bits = tl.sum(tl.where(mine, 1 << depth, 0), 0)
+        for _ in range(tl.max(tl.sum(mine.to(tl.int32), 0))):
+            lowest = (bits & -bits).to(tl.float32).to(tl.int32, bitcast=True)
+            pair = start + lanes + ((lowest >> 23 & 255) - 127) * _LANES
+            tl.store(order + cursors, pair, (bits != 0) & (expert >= 0))
+            tl.store(places + pair, tl.where(expert >= 0, cursors, -1), bits != 0)
+            cursors += (bits != 0).to(tl.int32)
+            bits &= bits - 1
 
     if is_last:
         tl.store(arrived, 0)

@@ -16,7 +16,6 @@ from kernelpool.problem import DTYPE_BYTES
 
 PAIRS = "t * top"
 LISTED = "(mask if mask else e)"  # the experts that ids name
-BESIDE_REGISTERS = 80  # of each thread of a sum that runs beside the projection
 _QUANTISED_TOGETHER = 4096
 
 
@@ -160,7 +159,7 @@ class Projection:
             blocks.append(f"{LISTED} + 1")
             args += [*id_args(), *mask_args(kind), *([] if kind.weight_first else routing_args())]
             args += _tables("order", "places", "spans", "arrived", "tiles", "done", "shares")
-            constants |= {"BM": sort_into, "LANES": 1024 if sort_into <= 32 else 2048}
+            constants |= {"BM": sort_into, "DEPTH": 4 if sort_into <= 16 else 16 if kind.quantises else 32}
         if kind.quantises:
             span = kind.x_span if self.is_first else kind.h_span
             rows = max(_QUANTISED_TOGETHER // span, 1)
@@ -189,11 +188,17 @@ class Projection:
 
 
 def summing(
-    kind: Kind, slots: int, bands: Sequence[Arg] = (), *, blocks: int = 1, discard: bool = False
+    kind: Kind,
+    slots: int,
+    bands: Sequence[Arg] = (),
+    *,
+    blocks: int = 1,
+    registers: int = 0,
+    discard: bool = False,
 ) -> Launch:
     """The sum of each token's pairs: after the second projection, or beside it in `blocks` for each SM."""
     tokens, bd = (8, 128) if bands else (1, 1024)
-    options: dict[str, Any] = {"maxnreg": BESIDE_REGISTERS} if bands else {}
+    options: dict[str, Any] = {"maxnreg": registers} if bands else {}
     return launch(
         combine,
         [f"{blocks} * cus"] if bands else ["t", f"cdiv(d, {bd})"],

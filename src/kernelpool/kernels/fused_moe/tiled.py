@@ -59,6 +59,8 @@ def _shapes(bm: int, kind: Kind, target: Target) -> list[tuple[int, int, int, in
         return [(bm, *shape) for shape in shapes[: 2 if is_decoded else None]]
     if target.vendor == "nvidia" and not is_decoded and not kind.quantises and bm == 128:
         return [(bm, 256, 128, 256, 128), (bm, 128, 128, 128, 128), (64, 128, 128, 128, 128)]
+    if target.arch == "gfx1201":  # its narrow waves hold half as many sums
+        bm = 64
     return [(bm, 128, 128, 128, 128), (64, 64, 128, 64, 128), (32, 128, 256, 128, 128)]
 
 

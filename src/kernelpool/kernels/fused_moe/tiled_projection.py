@@ -8,7 +8,9 @@ from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.matmul.kernel import accumulate, tile_offsets
 from kernelpool.kernels.fused_moe.epilogue import (
     activate,
+    by_turns,
     finish,
+    gate_and_up,
     group_scales,
     pair_factors,
     row_terms,
@@ -49,9 +51,8 @@ def tiled_projection(
         expert, first, count, strip = locate(work, tiles, total, strips, None)
         index, lanes = tl.arange(0, BM)[None, :], tl.arange(0, BN)[:, None]
         pairs, rows = rows_at(order, top, first + index, index < count)
-        # A lane of the matrix unit holds rows 8 apart, so gate and up rows alternate in eights.
-        columns = strip * COLUMNS + (lanes // 16 * 8 + lanes % 8 if GATING is not None else lanes)
-        half = lanes // 8 % 2
+        columns, half = (lanes, 0) if GATING is None else by_turns(lanes)
+        columns += strip * COLUMNS
         in_range = weight_rows(tl.minimum(columns, n - 1), half, n, GATING)
         factors = pair_factors(scales, routing, pairs, rows, index < count, SCALING)
         terms = row_terms(scales, bias, expert, in_range, SCALING)
@@ -85,7 +86,7 @@ def tiled_projection(
 
         values = finish(sums, factors, terms)
         if GATING is not None:
-            gate, up = values.reshape(BN // 16, 2, 8, BM).permute(0, 2, 3, 1).reshape(COLUMNS, BM, 2).split()
+            gate, up = gate_and_up(values)
             values = activate(gate, up, ACT)
         elif ACT is not None:
             values = activate(values, None, ACT)
