@@ -123,7 +123,7 @@ def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> flo
     staging = t.consumers * t.buffers * PIECE_ROWS * min(width, PIECE_ROWS) * 2
     stages = min((target.shared_bytes // t.resident - 2048 - staging) // step_bytes, 12)
 
-    product = max(2 * width, 40 + width)  # in clocks
+    product = max(2.0 * width, 40 + width)  # in clocks
     clocks = max(
         pieces * product, pieces // t.consumers * (product + promotes * (220 + width // 2) // (1 + t.paired))
     )
