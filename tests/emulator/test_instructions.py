@@ -182,6 +182,12 @@ def test_a_buffer_range_cuts_between_dwords_and_counts_the_scalar_offset():
     assert found[:2].tolist() == [[1, 101, 102, 103], [2, 101, 0, 0]] and not found[2:].any()
 
 
+@pytest.mark.parametrize(("arch", "expected"), [("gfx942", 0x56780000), ("gfx1201", 0x5678CDEF)])
+def test_a_load_into_half_a_register(arch, expected):
+    found = run_on_registers(arch, "global_load_short_d16_hi v2, v0, s[30:31]", 0x12345678, 0x89ABCDEF)
+    assert (found[1] == expected).all()
+
+
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1201"])
 def test_scratch_is_private_to_a_lane(arch):
     body = (

@@ -93,17 +93,19 @@ def _pieces(place: Place, size: int) -> Iterator[tuple[int, int, np.ndarray, np.
             yield first, length, lanes, chosen + first
 
 
-def unpacker(operand: Operand, width: Width) -> io.Writer:
+def unpacker(statement: Statement, operand: Operand, width: Width) -> io.Writer:
     """Writes loaded bytes to registers."""
     write, shift = io.words_writer(operand), 16 * (width.half == "h")
     if width.size >= 4:
         return lambda w, data: write(w, data.view(np.uint32).transpose(2, 0, 1))
     dtype = f"{'i' if width.signed else 'u'}{width.size}"
+    # With SRAM ECC, which CDNA cards have, a load into one half of a register clears the other.
+    kept = 0 if statement.machine.is_cdna else 0xFFFF0000 >> shift
 
     def unpack(w: Waves, data: np.ndarray) -> None:
         value: np.ndarray = data.view(dtype)[..., 0].astype(np.uint32)
         if width.half:
-            value = w.v[operand.index, w.at] & 0xFFFF0000 >> shift | (value & 0xFFFF) << shift
+            value = w.v[operand.index, w.at] & kept | (value & 0xFFFF) << shift
         write(w, value)
 
     return unpack

@@ -57,7 +57,10 @@ def _transposed(data: np.ndarray, bits: int) -> np.ndarray:
 @instruction(r"ds_read(2|2st64)?_(\w+?)(?:_tr_b(4|8|16))?")
 def _read(statement: Statement, pair: str | None, suffix: str, transposed_bits: str | None) -> Step:
     width, (result, address) = Width.parse(suffix), statement.operands
-    locators, unpack = _locators(statement, address, pair, width.size), access.unpacker(result, width)
+    locators, unpack = (
+        _locators(statement, address, pair, width.size),
+        access.unpacker(statement, result, width),
+    )
 
     def step(w: Waves) -> None:
         if transposed_bits and (w.lanes != w.lanes[:, :1]).any():
@@ -97,7 +100,7 @@ def _atomic(statement: Statement, name: str, returns: str | None, kind: str) -> 
     address, *data = operands
     (locate,) = _locators(statement, address)
     packers = [access.packer(statement, operand) for operand in (data[::-1] if name == "cmpst" else data)]
-    unpack = result and access.unpacker(result, Width(atomic.size, False, ""))
+    unpack = result and access.unpacker(statement, result, Width(atomic.size, False, ""))
 
     def step(w: Waves) -> None:
         old = atomic.apply(locate(w, atomic.size), np.concatenate([pack(w) for pack in packers], axis=2))

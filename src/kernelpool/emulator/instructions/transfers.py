@@ -114,7 +114,7 @@ def _load(statement: Statement, kind: str, to_lds: str | None, suffix: str) -> S
             statement, _LOCATORS[kind](statement, statement.operands, offset), width, offset
         )
     result, *address = statement.operands
-    locate, unpack = _LOCATORS[kind](statement, address, offset), access.unpacker(result, width)
+    locate, unpack = _LOCATORS[kind](statement, address, offset), access.unpacker(statement, result, width)
 
     def step(w: Waves) -> None:
         unpack(w, access.load(locate(w, width.size), width.size))
@@ -167,7 +167,7 @@ def _atomic(statement: Statement, kind: str, suffix: str) -> Step:
         _LOCATORS[kind](statement, address, statement.number("offset")),
         access.packer(statement, data),
     )
-    unpack = result and access.unpacker(result, Width(atomic.size, False, ""))
+    unpack = result and access.unpacker(statement, result, Width(atomic.size, False, ""))
 
     def step(w: Waves) -> None:
         old = atomic.apply(locate(w, atomic.size), pack(w))
