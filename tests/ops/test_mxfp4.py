@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kernelpool as kp
+from kernelpool.build import build
 from kernelpool.problem import parse_problem
 from kernelpool.runtime import catalogue
 from kernelpool.runtime.choose import why_not
@@ -85,11 +86,21 @@ def test_every_code_under_every_scale(place):
     check_every_code_and_scale(place, 16)
 
 
-@pytest.mark.parametrize("arch", ["gfx950"])
-def test_native_instructions_agree_at_the_ends_of_the_scales(arch):
-    with kp.emulate(arch):
+def test_native_instructions_agree_at_the_ends_of_the_scales():
+    with kp.emulate("gfx950"):
         check_every_code_and_scale("cpu", 16)
         check_shapes("cpu", [(3, 67, 352)], [(0, 0)])
+
+
+@pytest.mark.parametrize(
+    "tiling", ["bm=8:bn=64:bk=256:stages=4:parts=4:split=2", "bm=256:bn=128:bk=128:stages=3"]
+)
+def test_the_tiles_of_x_start_hoppers_shared_memory(tiling):
+    """The kernel's own TMA loads assume so. Anything that Triton put before them would add to the total."""
+    manifest = catalogue.find(f"a16w4.hopper:{tiling}:layout=paired")
+    t = {"parts": 1} | {name: int(value) for name, value in (pair.split("=") for pair in tiling.split(":"))}
+    of_triton = build(manifest, "sm_90").manifest.launches[0].shared - manifest.launches[0].shared
+    assert of_triton == 2 * t["stages"] * t["parts"] * t["bm"] * t["bk"]
 
 
 def forced(family):
@@ -114,7 +125,9 @@ def test_each_family_on_every_code_and_scale(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", ["m=5 n=200 k=4128", "m=40 n=264 k=2080 w_layout=paired"])
+@pytest.mark.parametrize(
+    "sizes", ["m=5 n=200 k=4128", "m=40 n=264 k=2080 w_layout=paired", "m=300 n=8200 k=1056 dtype=fp16"]
+)
 def test_every_kernel_passes_the_gate(sizes):
     problem, device = parse_problem("a16w4", sizes), device_at(torch.device("cuda", 0))
     gate = Gate(problem, device)

@@ -22,7 +22,7 @@ from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
-_RACED = 12
+_RACED = 6
 # By the rows of x in a tile: bn, bk, the teams, and the blocks that fit an SM.
 _SHAPES = {
     16: ((64, 256, 4, 1), (64, 256, 2, 2), (128, 256, 2, 1), (128, 256, 1, 2), (64, 256, 1, 4)),
@@ -43,7 +43,6 @@ def kernel(
     split: int = 1,
     share: int = 1,
     early: int = 0,
-    run: int = 0,
     aligned: int = 1,
     x: str = "bf16",
     out: str = "bf16",
@@ -52,7 +51,7 @@ def kernel(
 ) -> Manifest:
     """`early` bytes of each row are asked into L2 before the wait. `aligned` is about x and out."""
     if bk not in (128, 256) or bm % (8 * share) or stages < 3:
-        raise ValueError("no such tiling")
+        raise ValueError("needs bk of 128 or 256, 8 rows of x for each sharing block, and 3 stages")
     operands, planes = Operands(x, out, bias, layout), 2 if x == "fp16" else 1
     needs = [*operands.conditions, *in_words("w"), "w_scale.stride1 == 1", "w_layout != 'shuffled'"]
     needs.append(f"cdiv(k, {parts * bk}) >= {split}")
@@ -69,7 +68,7 @@ def kernel(
     if split > 1:
         args += pointers(partials="fp32", counters="int32")
         workspace += counter_workspace(tiles, split, bm * bn)
-    geometry = dataclasses.astuple(Geometry(bm, bn, bk, stages, parts, split, share, planes, run))
+    geometry = dataclasses.astuple(Geometry(bm, bn, bk, stages, parts, split, share, planes))
     warps = parts * bn // 16
     main = launch(
         hopper_mxfp4,
@@ -90,12 +89,8 @@ def _matrix(
 ) -> Arg:
     """A tensor map over a batch of one, swizzled over the width of the box."""
     swizzle = box[1] * DTYPE_BYTES[dtype]
-    return Arg(
-        name,
-        "tensormap",
-        tensor,
-        tensor_map=TensorMap(dtype, ("1", *shape), (stride, stride), (1, *box), swizzle),
-    )
+    tensor_map = TensorMap(dtype, ("1", *shape), (stride, stride), (1, *box), swizzle)
+    return Arg(name, "tensormap", tensor, tensor_map=tensor_map)
 
 
 def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
@@ -106,9 +101,8 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
     common = {"aligned": int(problem.n % 8 == 0), **operands.parameters}
     tilings = sorted(_tilings(rows, problem, target), key=lambda t: _cost(t, rows, problem, target))
     for rank, tiling in enumerate(tilings[:_RACED]):
-        variants = [(512, 0), (0, 0), (2048, 0), (512, 512), (1024, 1024)] if rows <= 64 else [(0, 0)]
-        for early, run in variants[: None if rank < 3 else 1]:
-            yield {**tiling, "early": early, "run": run * (problem.k > 4096), **common}
+        for early in (512, 256, 1024)[: 3 if rank < 2 else 1] if rows <= 64 else (0,):
+            yield {**tiling, "early": early, **common}
 
 
 def _tilings(rows: int, problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
@@ -124,13 +118,16 @@ def _tilings(rows: int, problem: Mxfp4Gemm, target: Target) -> Iterator[Paramete
 
 
 def _cost(t: Parameters, rows: int, problem: Mxfp4Gemm, target: Target) -> float:
-    """A score for ranking tilings, in roughly an SM's cycles. It is never shown as a time."""
+    """A score for ranking tilings, in roughly an SM's cycles, fitted to races on an H100."""
     blocks = cdiv(rows, t["bm"]) * cdiv(problem.n, t["bn"] * t["share"]) * t["share"] * t["split"]
-    turns = cdiv(blocks, target.cus if t["share"] < 4 else target.cus - 12)
-    busy_warps = t["parts"] * t["bn"] // 16 * min(turns, t["resident"])
-    decoding, multiplying = t["bn"] / 32 * (1 + 2 / busy_warps), t["bn"] * t["bm"] / 2048
-    loading = (2 * min(t["bm"], rows) / t["share"] + t["bn"] / 2) / 33
-    each_k = (decoding**3 + multiplying**3 + loading**3) ** (1 / 3)
+    # Clusters of four leave some SMs of each GPC unused.
+    turns = cdiv(blocks, target.cus if t["share"] < 4 else cdiv(10 * target.cus, 11))
+    warps = t["parts"] * t["bn"] // 16 * min(turns, t["resident"])
+    decoding, multiplying = t["bn"] / 27 * (1 + 2.5 / warps), t["bn"] * t["bm"] / 2048 * (1 + 1.1 / warps)
+    loading = (2 * min(t["bm"], rows) / t["share"] + t["bn"] / 2) / 57
     length = cdiv(cdiv(problem.k, t["bk"] * t["parts"]), t["split"]) * t["bk"] * t["parts"]
-    summing = 0 if t["split"] == 1 else 2500 + t["split"] * t["bm"] * t["bn"] / 12
-    return float(turns * length * each_k + summing + 1000 * cdiv(turns, t["resident"]) + 300 * t["share"])
+    busy = turns * length * (decoding**3 + multiplying**3 + loading**3) ** (1 / 3)
+    streaming = problem.n * problem.k / 4500
+    summing = 0 if t["split"] == 1 else 3200 + t["split"] * t["bm"] * t["bn"] / 8.5
+    starting = 4400 * cdiv(turns, t["resident"]) + 1100 * (t["share"] > 1) + 290 * (t["resident"] == 1)
+    return float((busy**4 + streaming**4) ** (1 / 4) + summing + starting)

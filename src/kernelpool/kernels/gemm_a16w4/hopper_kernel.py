@@ -39,7 +39,6 @@ class Geometry:
     split: int
     share: int
     planes: int  # the rows of the tile for each row of x
-    run: int
 
 
 @gluon.constexpr_function
@@ -149,12 +148,12 @@ def hopper_mxfp4(
         ptx.prefetch_map(maps[1])
     ring.init_barriers(G)
     count = gl.minimum(rounds * SPAN, groups - first * SPAN)
-    w += w_row * w_stride0 + first * (4 * SPAN)
     if down == 0:
         prefetch_rows(
             w_scale + w_row * w_scale_stride0 + first * SPAN, w_scale_stride0, n - w_row, count, G.bn
         )
-        prefetch_rows(w, w_stride0, n - w_row, gl.minimum(early_words, 4 * count), G.bn)
+        w_start = w + w_row * w_stride0 + first * (4 * SPAN)
+        prefetch_rows(w_start, w_stride0, n - w_row, gl.minimum(early_words, 4 * count), G.bn)
     x_tiles = gl.allocate_shared_memory(
         gl.bfloat16, [G.stages * G.parts * CHUNKS, G.bm, CHUNK], gl.NVMMASharedLayout(128, 16, 2)
     )
@@ -200,19 +199,6 @@ def hopper_mxfp4(
         if refills & is_loader:
             ptx.wait(ring.empty(spent, G), parity ^ (stage < G.parts).to(gl.int32))
             ring.fill(maps, (w_row, x_row), tiles_m == 1, spent, step + (G.stages - 1) * G.parts, G)
-        if G.run:
-            for piece in gl.static_range(8 * G.bk // G.run):
-                index = (done.to(gl.uint32) * gl.num_warps() + warp) * (8 * G.bk // G.run) + piece
-                ahead_row, column = (
-                    (index % G.bn).to(gl.int32),
-                    early_words + (index // G.bn).to(gl.int32) * (G.run // 4),
-                )
-                size = gl.where(ahead_row < n - w_row, 4 * gl.minimum(G.run // 4, 4 * count - column), 0)
-                instruction(
-                    "{ .reg .pred p, q; elect.sync _|q, -1; setp.gt.and.s32 p, $2, 0, q; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-                    "=r,l,r",
-                    (w + ahead_row * w_stride0 + column, size),
-                )
         wraps = stage >= (G.stages - 1) * G.parts
         stage, parity = gl.where(wraps, team, stage + G.parts), parity ^ wraps.to(gl.int32)
         step += G.parts

@@ -224,10 +224,10 @@ def kernel(
 
 
 def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
-    if problem.m > (8 if target.arch == "sm_90" else 64) or not problem.is_streamable:
+    if problem.m > (8 if target.arch == "sm_90" else 32) or not problem.is_streamable:
         return
     common = {"dependent": int(has_dependent_launch(target)), **Operands.of(problem).parameters}
-    bm = 8 if problem.m <= 8 else 16
-    for bn, parts, warps in ((16, 8, 8), (32, 8, 8), (16, 4, 4)):
-        for early in (1024, 512, 2048, 4096) if bn == 16 else (1024,):
-            yield {"bm": bm, "bn": bn, "parts": parts, "warps": warps, "early": early, **common}
+    # Each warp loads x for itself, so more rows of x want more rows of w for each warp.
+    tilings = [(8, 16, 8), (8, 32, 8), (8, 16, 4)] if problem.m <= 8 else [(16, 32, 8), (16, 32, 4)]
+    for bm, bn, warps in tilings[: 1 if target.arch == "sm_90" else None]:
+        yield {"bm": bm, "bn": bn, "parts": warps, "warps": warps, "early": 512, **common}

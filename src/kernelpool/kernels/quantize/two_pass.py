@@ -114,6 +114,9 @@ def space(problem: Quantize, target: Target) -> Iterator[Parameters]:
         choices = (0, 4) if cdiv(problem.m, size // bk) * cdiv(problem.k, bk) <= 4 else (7, 4)
     elif problem.scheme == "row" and problem.k > LONGEST_ROW // 4:
         bk, choices = size, (0, 4) if problem.m >= target.cus else (4, 0)
+        if common["aligned"] and problem.m >= target.cus:
+            # With the largest blocks, so few rows are in flight that the second pass finds them in L2.
+            yield {"bm": 1, "bk": 2 * size, "warps": 1024 // lanes_of(target), **common}
     else:
         return
     for blocks in choices:
