@@ -16,7 +16,7 @@ from kernelpool.runtime.device import best_devices
 from kernelpool.runtime.op import Data, as_outputs, op_named
 from kernelpool.runtime.settings import Settings
 from kernelpool.runtime.site import example_site
-from kernelpool.tuner.gate import Gate, mismatch
+from kernelpool.tuner.gate import Gate, WrongResult, mismatch
 
 OPS = sorted(problem_types())
 PLACES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -46,7 +46,10 @@ def test_every_family_passes_the_gate(name):
         for kernel in catalogue.kernels_for(problem, device.target):
             if kernel.family not in tried and not why_not(kernel, site, Settings()):
                 tried.add(kernel.family)
-                gate.check(kernel)
+                try:
+                    gate.check(kernel)
+                except WrongResult as error:
+                    pytest.fail(f"{kernel.name} on {problem}: {error}")
         reached |= tried
     assert reached >= {
         family for family in catalogue.families(name) if catalogue.runs_on(name, family, device.target)

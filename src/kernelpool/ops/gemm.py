@@ -100,19 +100,20 @@ def _backward(
 
 
 def _peers(problem: Gemm) -> dict[str, Callable[..., Callable[[], Tensor]]]:
+    def batched(x: Tensor, w: Tensor, bias: Tensor, *rest: Any) -> Tensor:
+        return torch.baddbmm(bias, x, w.mT)
+
+    plain: Any = batched if problem.b > 1 and problem.bias and not problem.out else vendor.linear
+
     def through_lt(*flat: Any) -> Tensor:
         before = torch.backends.cuda.preferred_blas_library()
         torch.backends.cuda.preferred_blas_library("cublaslt")
         try:
-            return vendor.linear(*flat)
+            return plain(*flat)
         finally:
             torch.backends.cuda.preferred_blas_library(before)
 
-    ways = (
-        {"cublas": vendor.linear, "cublaslt": through_lt}
-        if torch.cuda.is_available()
-        else {"blas": vendor.linear}
-    )
+    ways = {"cublas": plain, "cublaslt": through_lt} if torch.cuda.is_available() else {"blas": plain}
     return {name: functools.partial(functools.partial, way) for name, way in ways.items()}
 
 
