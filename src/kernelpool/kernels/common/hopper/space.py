@@ -35,7 +35,8 @@ _SWAPPED_SHAPES = ((64, 1), (128, 1), (128, 2), (192, 1))
 _SHARES = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4))
 # By a cluster's size. It lies within one GPC, and an H100's GPCs leave so many SMs over.
 _IDLE_SMS = {1: 0, 2: 0, 3: 15, 4: 12, 5: 32, 6: 30, 8: 12}
-_NEAR_ENOUGH = 1.3  # times the best score
+_NEAR_ENOUGH = 1.2  # times the best score
+_CLOCKS_PER_US = 2000
 _PREFETCHED_WHOLE = 9 << 20
 
 
@@ -47,10 +48,8 @@ def tilings(problem: Any, operands: Operands, target: Target) -> Iterator[Parame
     for tiling in itertools.islice(_ranked(problem, operands, target), _RACED):
         best.append(tiling)
         yield _parameters(tiling, _pacings(tiling, problem, operands)[0])
-    for tiling in [tiling for tiling in best if tiling.paired][:2]:
-        yield _parameters(dataclasses.replace(tiling, paired=0), _pacings(tiling, problem, operands)[0])
     # These need no binary of their own.
-    yield from (_parameters(tiling, _pacings(tiling, problem, operands)[1]) for tiling in best[:4])
+    yield from (_parameters(tiling, _pacings(tiling, problem, operands)[1]) for tiling in best[:3])
 
 
 def _parameters(tiling: Tiling, pacing: dict[str, int]) -> Parameters:
@@ -101,7 +100,11 @@ def _candidates(problem: Any, operands: Operands, target: Target) -> Iterator[Ti
         stores = _stores(bm * bn // consumers, operands)
         ways = [(1, buffers) for buffers in (4, 2, 1) if stores % buffers == 0]
         most = min(steps, target.cus // tiles)
-        ways += [(split, 0) for split in range(2 - swap, min(most, 8) + 1) if split * mates in _IDLE_SMS]
+        ways += [
+            (split, 0)
+            for split in range(1 if bm <= 32 else 2, min(most, 8) + 1)
+            if split * mates in _IDLE_SMS
+        ]
         for (split, buffers), resident in itertools.product(ways, (2, 1) if bm + bn <= 256 else (1,)):
             yield Tiling(bm, bn, consumers, swap, split, share_x, share_w, resident, buffers, paired)
 
@@ -113,31 +116,41 @@ def _stores(values: int, operands: Operands) -> int:
 def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> float:
     """A score for ranking tilings, fitted to an H100's microseconds. It is never shown as a time."""
     steps = cdiv(cdiv(problem.k * DTYPE_BYTES[operands.x], ROW_BYTES), t.split)
-    cluster = t.split * t.share_x * t.share_w
-    blocks = problem.b * cdiv(problem.m, t.bm * t.share_w) * cdiv(problem.n, t.bn * t.share_x) * cluster
+    cluster, readers = t.split * t.share_x * t.share_w, cdiv(problem.m, t.bm * t.share_w)
+    blocks = problem.b * readers * cdiv(problem.n, t.bn * t.share_x) * cluster
     turns = cdiv(blocks, max(target.cus - _IDLE_SMS[cluster], cluster))
     if t.buffers and _IDLE_SMS[cluster] and turns > 1:  # persistent clusters that found no room start last
         turns = 2 * cdiv(blocks, target.cus)
-    promotes, rows, width = operands.x == "fp8", min(t.bm, problem.m), t.bm if t.swap else t.bn
-    step_bytes, pieces = (t.bm + t.bn) * ROW_BYTES, t.bm * t.bn // (PIECE_ROWS * width)
-    staging = t.consumers * t.buffers * PIECE_ROWS * min(width, PIECE_ROWS) * 2
-    stages = min((target.shared_bytes // t.resident - 2048 - staging) // step_bytes, 12)
-
-    product = max(2.0 * width, 40 + width)  # in clocks
-    clocks = max(
-        pieces * product, pieces // t.consumers * (product + promotes * (220 + width // 2) // (1 + t.paired))
-    )
-    # Two blocks of one launch may land on one SM, and then share its matrix unit.
-    clocks = max(clocks, 1.3 * pieces * product * (t.resident > 1 and cluster > 2))
-    of_a_step = (clocks / 1620, step_bytes / 1.3e5, 0.7 / max(stages - 1 + promotes - t.paired, 1))
-    from_l2 = blocks * steps * (rows / t.share_x + t.bn / t.share_w) * ROW_BYTES / 7e6
-    unevenness = 1 + 0.04 * (t.split > 1) + 0.15 * (turns > 1) * (turns * target.cus / blocks - 1)
-    from_memory = problem.traffic / min(3e6, 5.5e4 * blocks / turns) * unevenness
-    bounds = (from_memory, from_l2, *(turns * steps * time for time in of_a_step))
+    occupied, rows = blocks / turns / target.cus, min(t.bm, problem.m)
+    busy, of_a_step = _step_times(t, operands, target)
+    from_l2 = blocks * steps * (rows / t.share_x + 1.2 * t.bn / t.share_w) * ROW_BYTES / 1e7
+    waste = 0.15 * (readers > 1) + 0.02 * (t.split > 1) + (turns > 1) * 0.04 * (t.resident + 1 / occupied - 2)
+    from_memory = problem.traffic / min(3e6, 1e5 * blocks / turns) * (1 + waste)
     if t.buffers:
         waits = t.buffers < _stores(t.bm * t.bn // t.consumers, operands)
-        storing = turns * rows * t.bn * DTYPE_BYTES[operands.out] / (7.5e4 if waits else 8.6e4)
+        storing = rows * t.bn * DTYPE_BYTES[operands.out] / (5e4 if waits else 6e4)
     else:
-        storing = turns * rows * t.bn / 8e3 + 0.3 * (t.split > 1)
-    fixed = 0.16 * (cluster > t.split) + 0.02 * cluster + 0.5 * (t.resident == 1)
-    return float(sum(bound**4 for bound in bounds) ** (1 / 4) + storing + fixed)
+        storing = rows * t.bn * (1 - 0.8 / t.split) / 5.5e3 + 0.4 * (t.split > 1)
+    bounds = (from_memory, from_l2, turns * steps * of_a_step + (turns - 1) * (storing + 0.5))
+    # A full SM makes the next launch wait. One with room may be given two blocks of this launch.
+    residence = 0.55 if t.resident == 1 else 0.2 * turns * steps * busy
+    joining = 0.24 * (cluster > t.split) + 0.02 * cluster
+    return float(sum(bound**4 for bound in bounds) ** (1 / 4) + storing + residence + joining)
+
+
+def _step_times(t: Tiling, operands: Operands, target: Target) -> tuple[float, float]:
+    """How long a step occupies the matrix unit or shared memory, and how long it takes in all."""
+    promotes, width = operands.x == "fp8", t.bm if t.swap else t.bn
+    pieces, staging = (
+        t.bm * t.bn // (PIECE_ROWS * width),
+        t.consumers * t.buffers * min(width, 64) * ROW_BYTES,
+    )
+    stages = min((target.shared_bytes // t.resident - 2048 - staging) // ((t.bm + t.bn) * ROW_BYTES), 12)
+    in_flight = max(stages - 1 + promotes - t.paired, 1)
+    busy = max(2 * pieces * width, 0.92 * (pieces * (PIECE_ROWS + width) + t.bm + t.bn))  # in clocks
+    in_turn = (
+        pieces // t.consumers * (max(2 * width, 40 + width) + promotes * (270 + width / 2) / (1 + t.paired))
+    )
+    return busy / _CLOCKS_PER_US, max(
+        max(busy, in_turn) * (1 + 0.6 / in_flight**2) / _CLOCKS_PER_US, 0.3 / in_flight
+    )
