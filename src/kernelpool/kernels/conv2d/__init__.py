@@ -17,10 +17,10 @@ FAMILIES = {
     "implicit": ANY_GPU,
     "vendor": ANYWHERE,
 }
-_IS_VECTORISED = "layout == 'nhwc' and not sliced and cg % 4 == 0"
-# On one large group the vendor library is hard to beat, unless it needs a second pass for the bias.
+_IS_VECTORISED = "arch == 'sm_90' and layout == 'nhwc' and not sliced and c % 4 == 0"
+_TAPS = "rows.taps * columns.taps"
 DEFAULTS = (
-    ("depthwise", "cg == 1 and (kg == 1 or layout == 'nchw') and rows.taps * columns.taps <= 9"),
+    ("depthwise", f"cg == 1 and (kg == 1 or layout == 'nchw') and {_TAPS} <= (9 if s == 1 else 25)"),
     ("halo", "g > 1 and (cg < 32 or layout == 'nchw')"),
     ("sliding", "True"),
     ("dense", "min(c, k) >= 32 and (bias or c <= 64 or pixels * c * k <= 1 << 31)"),
@@ -28,9 +28,8 @@ DEFAULTS = (
     ("depthwise", "True"),
     ("grouped", "cg <= 16"),
     ("implicit", "g > 1 and 1 < cg <= 128"),
-    (
-        "implicit",
-        f"arch == 'sm_90' and {_IS_VECTORISED} and (bias or r == 1 and pixels * (c + k) <= 3 << 20)",
-    ),
+    # On one group the vendor library wins, except on small problems and where the bias costs it a pass.
+    ("implicit", f"{_IS_VECTORISED} and {_TAPS} * c <= 1024 and {_TAPS} * c * k * pixels <= 400_000_000"),
+    ("implicit", f"{_IS_VECTORISED} and bias and ({_TAPS} * c <= 2048 or pixels >= 4096)"),
     ("vendor", ANYWHERE),
 )

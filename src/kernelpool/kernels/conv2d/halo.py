@@ -7,6 +7,7 @@ A block copies a tile and its halo once, and each warp computes 8 of its output 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from kernelpool.kernels import HOPPER
 from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, next_pow2, tensor_map
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.halo_kernel import halo_mma
@@ -89,7 +90,6 @@ def kernel(
     planar: str = "",
     bias: int = 0,
     tma: int = 0,
-    registers: int = 0,
     ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
@@ -111,6 +111,7 @@ def kernel(
     args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead)
     args += ints("c") + ints(per_row=f"(1 << 32) // {wide} + 1", wide=True)
     if tma:
+        requires += [HOPPER]
         requires += [
             *describe.vectors("x", 8),
             *describe.vectors("out", 8),
@@ -120,16 +121,8 @@ def kernel(
             args += [
                 tensor_map(f"{tensor}_map", tensor, dtype, (1, *box, 8 * chunks), 16 * chunks * (chunks > 1))
             ]
-    only = launch(
-        halo_mma,
-        grid,
-        args,
-        constants,
-        warps=warps,
-        shared=tile.end + 1024,
-        dependent=bool(dependent),
-        **({"maxnreg": registers} if registers else {}),
-    )
+    shared = tile.end + 1024
+    only = launch(halo_mma, grid, args, constants, warps=warps, shared=shared, dependent=bool(dependent))
     return Manifest(requires=tuple(requires), launches=(only,))
 
 
@@ -142,30 +135,42 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     planar = describe.planar(problem)
     shape = describe.filter_class(problem) | {"cg": problem.cg, "kg": problem.kg}
     common = describe.operand_class(problem) | shape | {"planar": planar}
-    common |= {"tma": int(target.arch == "sm_90" and planar in ("", "w"))}
-    for th, tw, warps, fold in _tiles(problem):
-        th, tw = describe.balanced(rows.outputs, th), describe.balanced(columns.outputs, tw)
-        th, tw = (next(size for size in _SIZES if size >= needed) for needed in (th, max(tw, 7)))
-        tw += tw % fold
-        sizes = {"th": th + th % 2 * (tw <= 8 * fold), "tw": tw, "warps": warps, "fold": fold}
-        tile = _tile(**shape, **sizes)
-        is_small = tile.end <= target.shared_bytes // 3 and max(tile.ih, tile.iw) <= _LONGEST_BOX
-        if _fits(tile, warps) and tile.r * tile.depth <= MOST_WEIGHT_REGISTERS and is_small:
-            for start in describe.launch_classes(problem, target, 64, 0):
-                yield common | sizes | start
-            if th == 14 and tw <= 16 and tile.chunks == 1 and not planar:
-                yield (
-                    common | sizes | {"ahead": 64, "dependent": 1, "registers": 96 if rows.taps > 5 else 64}
-                    if target.arch == "sm_90"
-                    else common | sizes
-                )
+    has_tma = target.arch == "sm_90" and planar in ("", "w")
+    tiles = (_fitted(problem, *most) for most in _tiles(problem))
+    fitting = [sizes for sizes in tiles if _is_practical(_tile(**shape, **sizes), sizes["warps"], target)]
+    for rank, sizes in enumerate(fitting):
+        if has_tma:
+            aheads = (0, 64) if rank < 2 else (0,)
+            yield from (
+                common | sizes | {"tma": 1} | start
+                for start in describe.launch_classes(problem, target, *aheads)
+            )
+        # In a kernel of a few microseconds, threads start their copies sooner than TMA does.
+        if not has_tma or problem.traffic < 16 << 20:
+            yield from (common | sizes | start for start in describe.launch_classes(problem, target, 64))
+
+
+def _is_practical(tile: Tile, warps: int, target: Target) -> bool:
+    is_small = tile.end <= target.shared_bytes // 3 and max(tile.ih, tile.iw) <= _LONGEST_BOX
+    return _fits(tile, warps) and is_small and tile.r * tile.depth <= MOST_WEIGHT_REGISTERS
+
+
+def _fitted(problem: Conv, high: int, wide: int, warps: int, fold: int) -> dict[str, int]:
+    """The smallest tile that covers the image in as few steps as one of `high` by `wide`."""
+    needed = (
+        describe.balanced(problem.rows.outputs, high),
+        max(describe.balanced(problem.columns.outputs, wide), 7),
+    )
+    th, tw = (next(size for size in _SIZES if size >= least) for least in needed)
+    tw += tw % fold
+    return {"th": th + th % 2 * (tw <= 8 * fold), "tw": tw, "warps": warps, "fold": fold}
 
 
 def _tiles(problem: Conv) -> list[tuple[int, int, int, int]]:
-    """The most rows and columns, the warps and the fold."""
-    is_depthwise = problem.c == problem.k == problem.g
-    if problem.layout == "nchw" or problem.sliced:
-        return [(7, 32, 4, 2), (14, 32, 2, 2)] if is_depthwise else [(7, 16, 4, 1), (14, 16, 4, 1)]
-    if is_depthwise and problem.columns.taps > 3:
-        return [(14, 16, 4, 2), (14, 32, 4, 2), (7, 32, 4, 2), (28, 16, 4, 2), (14, 16, 4, 1), (7, 16, 4, 1)]
-    return [(14, 16, 4, 1), (7, 16, 4, 1), (14, 16, 8, 1), (7, 16, 8, 1)]
+    is_depthwise, is_planar = problem.c == problem.k == problem.g, problem.layout == "nchw" or problem.sliced
+    short, tall = (7, 16, 4, 1), (14, 16, 4, 1)
+    if is_depthwise and (is_planar or problem.columns.taps > 3):
+        folded = [(7, 32, 4, 2), (14, 32, 2, 2) if is_planar else (14, 16, 4, 2)]
+        return [*folded, short, tall] if problem.columns.outputs > 8 and problem.s == 1 else [short, *folded]
+    plain = [tall, short] if problem.kg > problem.cg else [short, tall]
+    return plain if is_planar else [*plain, (7, 16, 8, 1), (14, 16, 8, 1)]

@@ -39,10 +39,8 @@ def halo_mma(
     warp_k = first_k + thread // 32 * 8
     first_c, warp_c = first_k // tile.kg * tile.cg // 8 * 8, warp_k // tile.kg * tile.cg // 8 * 8
     source = first_c, column * tile.sw - columns.before, row * tile.s - rows.before, image
-    if x_map is None:
+    if ahead.blocks > 0:
         fetch_ahead(x, ahead, DEPENDENT)
-    elif (image * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) < ahead.blocks:
-        halo_moves.prefetch_box(source)
     wait_for_inputs(DEPENDENT)
     if x_map is not None:
         halo_moves.load_box(shared, source, tile)

@@ -25,11 +25,6 @@ def _on_box(TEXT: gl.constexpr, PARAMETER: gl.constexpr, place: gl.tuple, others
 
 
 @gluon.jit
-def prefetch_box(place: gl.tuple) -> None:
-    _on_box("cp.async.bulk.prefetch.tensor.4d.L2.global BOX", 0, place, ())
-
-
-@gluon.jit
 def load_box(shared: gl.tensor, place: gl.tuple, tile: gl.tuple) -> None:
     """Start the copy, which ends phase 0 of a new barrier at `tile.barrier`. Padding arrives as zeros."""
     TEXT: gl.constexpr = (

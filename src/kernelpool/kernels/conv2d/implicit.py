@@ -137,7 +137,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
             "bn": bn,
             "bk": bk,
             "warps": warps,
-            "stages": min(stages, cdiv(problem.terms, bk) + 1),
+            "stages": min(stages + (bk < 64 and target.arch == "sm_90"), cdiv(problem.terms, bk) + 1),
         }
         for start in describe.launch_classes(problem, target, *aheads):
             yield common | tile | start

@@ -5,7 +5,6 @@ column's window on an input row, taps by channels. It is read straight into regi
 the filter rows that use it; the weights stay in shared memory.
 """
 
-import itertools
 from collections.abc import Iterator
 
 import triton.language as tl
@@ -16,7 +15,6 @@ from triton.experimental.gluon.language.nvidia import hopper
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.describe import Parameters, ints, launch, next_pow2
 from kernelpool.kernels.conv2d import describe
-from kernelpool.kernels.conv2d.ahead import fetch_ahead
 from kernelpool.kernels.conv2d.pixels import inside, offset, source
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
@@ -37,7 +35,7 @@ def _runs(width: int) -> gl.DistributedLinearLayout:
 @gluon.jit
 def _filter_of(column: gl.tensor, VECTOR: gl.constexpr) -> gl.tensor:
     """The filter that a column of the product is given, so that a thread's sums are adjacent channels."""
-    return column & 33 | (column & 6) << 2 | (column & 24) >> 2 if VECTOR == 2 else column
+    return column & 33 | (column & 6) << 2 | (column & 24) >> 2 if VECTOR else column
 
 
 @gluon.jit
@@ -52,7 +50,6 @@ def sliding_wgmma(
     rows: gl.tuple,
     columns: gl.tuple,
     sizes: gl.tuple,
-    ahead: gl.tuple,
     band: gl.tensor,
     R: gl.constexpr,
     SH: gl.constexpr,
@@ -68,16 +65,11 @@ def sliding_wgmma(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BN, 16])
     # Windows are held as two values in each int32, since a loop would carry 16-bit values a register each.
     PAIRS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 1)
-    STORED: gl.constexpr = (
-        (gl.BlockedLayout([1, 8], [256 // BN, BN // 8], [4, 1], [1, 0]) if VECTOR == 1 else _runs(BN))
-        if VECTOR
-        else SUMS
-    )
+    STORED: gl.constexpr = _runs(BN) if VECTOR else SUMS
     first_k, first_row = gl.program_id(2) * BN, gl.program_id(1) * band
     # To be read in aligned pairs, a window may start one value early.
     early = columns.before * C % 2 if PAIRED else 0
 
-    fetch_ahead(x, ahead, DEPENDENT)
     image, column = _columns(columns, PAIRS)
     halves: gl.tuple = ()
     for half in gl.static_range(2):
@@ -124,7 +116,7 @@ def sliding_wgmma(
             sums = hopper.warpgroup_mma(left, filters.index(down).permute((1, 0)), sums, is_async=True)
         sums = hopper.warpgroup_mma_wait(0, (sums,))
         rounded = sums.to(dtype)
-        if VECTOR == 2:
+        if VECTOR:
             rounded = rounded.reshape(COLUMNS, BN // 32, 4, 4, 2).permute(0, 1, 3, 2, 4).reshape(COLUMNS, BN)
         gl.store(out + row * ys.h + written, gl.convert_layout(rounded, STORED), is_written)
         lines = following
@@ -194,7 +186,6 @@ def kernel(
     paired: int = 1,
     vector: int = 1,
     bias: int = 0,
-    ahead: int = 0,
 ) -> Manifest:
     """Rows are shared out so each SM has `blocks`."""
     requires = [
@@ -224,7 +215,7 @@ def kernel(
         "VECTOR": vector,
     }
     grid = [strips, f"cdiv(rows.outputs, {band})", slabs]
-    args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead) + ints(band=band)
+    args = describe.arguments(dtype, bias) + ints(band=band)
     only = launch(
         sliding_wgmma, grid, args, constants, dependent=True, maxnreg=min(255, 512 // blocks // 8 * 8)
     )
@@ -244,7 +235,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         and depth <= 64
         and held <= MOST_HELD
     ):
-        for blocks, vector, ahead in itertools.product((4, 3) if held <= 128 else (3, 2), (2, 1), (0, 4)):
+        for blocks in (3, 4) if held <= 256 else (3, 2):
             yield describe.operand_class(problem) | {
                 "r": problem.r,
                 "rw": columns.taps,
@@ -253,8 +244,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
                 "bn": min(max(next_pow2(problem.k), 32), 64),
                 "blocks": blocks,
                 "paired": paired,
-                "ahead": ahead,
-                "vector": vector * int(describe.output_lanes(problem, problem.k) == 8),
+                "vector": int(describe.output_lanes(problem, problem.k) == 8),
             }
 
 
