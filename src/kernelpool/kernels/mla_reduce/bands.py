@@ -9,7 +9,7 @@ from kernelpool.ops.schemas.mla_reduce import FP8S, Reduce
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
-_MOST_VECTORS = 2048  # in one band: eight for each thread of eight warps
+_MOST_VECTORS = 2048  # in one band
 
 
 def vector_of(dtype: str) -> int:
@@ -50,6 +50,6 @@ def shapes(problem: Reduce, target: Target) -> Iterator[Parameters]:
     while width > line and rows * cdiv(problem.d, width) < 0.9 * target.cus:
         width //= 2
     for band in (width, max(width // 2, line)):
-        for loads in (8, 16):
+        for loads in (16, 8):
             warps = splits * band // (vector * describe.lanes_of(target) * loads)
             yield {"splits": splits, "width": band, "warps": max(warps, 1)}

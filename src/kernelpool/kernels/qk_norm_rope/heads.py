@@ -37,7 +37,8 @@ def norm_rope(
     target = out.at + first * out.step1 + (batch * out.step0 + token * out.step1 + head * out.step2)
     if DEPENDENT and tl.program_id(0) < sizes.early_blocks:
         column = _SECTOR * tl.arange(0, 2 * tile.pairs // _SECTOR)[None, :]
-        prefetch(source + column, live & (column < d))
+        for start in tl.static_range(0, 2 * tile.pairs + tile.rest, 2 * tile.pairs):
+            prefetch(source + column + start, live & (column + start < d))
         # Were every block to ask for the weights, the requests would queue at one slice of L2.
         prefetch(weight.at + column, (group == 0) & (slot == 0) & (column < d))
         if positions is None:
@@ -75,11 +76,14 @@ def _whole(
     a, b = _load_pairs(x, half, live, PAIRS, STYLE)
     a_weight, b_weight = _load_pairs(weight + tl.zeros(live.shape, tl.int32), half, live, PAIRS, STYLE)
     cos, sin = _load_angles(angles + pair, half, turns & (pair < half))
-    squares = tl.sum(a * a + b * b, 1, keep_dims=True)
-    if REST:
-        column = 2 * half + tl.arange(0, REST)[None, :]
-        rest = tl.load(x + column, live & (column < d), 0.0).to(tl.float32)
-        squares += tl.sum(rest * rest, 1, keep_dims=True)
+    # The rest comes in pieces as wide as the pairs' loads, so that a row stays with the same threads.
+    PIECE: tl.constexpr = 2 * PAIRS if STYLE == "interleaved" else PAIRS
+    column = 2 * half + tl.arange(0, PIECE)[None, :]
+    squares, rest = tl.sum(a * a + b * b, 1, keep_dims=True), ()
+    for start in tl.static_range(0, REST, PIECE):
+        piece = tl.load(x + column + start, live & (column + start < d), 0.0).to(tl.float32)
+        squares += tl.sum(piece * piece, 1, keep_dims=True)
+        rest += (piece,)
     dtype: tl.constexpr = out.dtype.element_ty
     scale = tl.rsqrt(squares / d + eps)
     a, b = (
@@ -93,8 +97,9 @@ def _whole(
     else:
         tl.store(out + pair, a, live & (pair < half))
         tl.store(out + half + pair, b, live & (pair < half))
-    if REST:
-        _store_unturned(out, weight, column, rest * scale, live & (column < d), ROUND_NORM)
+    for start in tl.static_range(0, REST, PIECE):
+        unit = rest[start // PIECE] * scale
+        _store_unturned(out, weight, column + start, unit, live & (column + start < d), ROUND_NORM)
 
 
 @triton.jit

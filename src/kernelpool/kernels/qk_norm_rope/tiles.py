@@ -64,15 +64,20 @@ def manifest(
 def whole_tiles(problem: Heads, target: Target) -> Iterator[Parameters]:
     if problem.sliced or problem.rotated % 16 or problem.d % 8 or problem.d > WIDEST_WHOLE_HEAD:
         return
-    shape: Parameters = {"style": problem.style, "pairs": next_pow2(problem.rotated // 2)}
-    shape |= {"rest": next_pow2(problem.d - problem.rotated)} if problem.rotary else {}
-    shape |= {"dependent": 1} if describe.has_dependent_launch(target) else {}
     size = next_pow2(problem.d)
+    # A narrow rotation still takes a wide tile, so that the rest of the head is only a few such pieces.
+    pairs = max(next_pow2(problem.rotated // 2), size // 4)
+    shape: Parameters = {"style": problem.style, "pairs": pairs}
+    shape |= {"rest": cdiv(problem.d - problem.rotated, pairs) * pairs} if problem.rotary else {}
+    shape |= {"dependent": 1} if describe.has_dependent_launch(target) else {}
     # Few values want many threads. Many want 32 in flight for each thread, and few blocks to launch.
     is_small = problem.b * problem.tokens * (problem.hq + problem.hk) * size < target.cus * 2048
     few, many = [(16, 1), (8, 4)], [(32, 2), (32, 1), (16, 2), (32, 4)]
     for values_per_thread, warps in few + many[:3] if is_small else many:
+        threads = warps * describe.lanes_of(target)
+        # Fewer rows than give each thread a vector of a load would leave threads repeating each other.
+        least = threads * 8 // (pairs * (2 if problem.style == "interleaved" else 1))
         yield shape | {
-            "rows": cdiv(values_per_thread * warps * describe.lanes_of(target), size),
+            "rows": max(cdiv(values_per_thread * threads, size), least if problem.rotary else 1),
             "warps": warps,
         }
