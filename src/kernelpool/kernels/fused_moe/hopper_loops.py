@@ -51,7 +51,6 @@ def summed(
     cursor: gl.tuple,
     CONSUMER: gl.constexpr,
     SLABS: gl.constexpr,
-    STAGED: gl.constexpr,
 ) -> tuple:
     """Add a tile's products to `sums`, which go by slab and then part. `block_rows` is for block scales."""
     expert, first, count, _ = tile
@@ -76,17 +75,10 @@ def summed(
         for slab in gl.static_range(SLABS):
             weights = ring.weights.index((stage * SLABS + slab) * CONSUMERS + CONSUMER)
             pending: gl.tuple = ()
-            if STAGED and PARTS == 2:  # so that shared memory is read once for the head and the tail
-                weights = weights.load(gl.DotOperandLayout(0, sums[0].type.layout, BK // 32))
             for part in gl.static_range(PARTS):
-                left = weights
-                if STAGED and PARTS == 2:
-                    left = gl.convert_layout(
-                        weights, gl.DotOperandLayout(0, sums[part].type.layout, BK // 32), assert_trivial=True
-                    )
                 right = ring.parts[part].index(ring.firsts[part] + stage).permute((1, 0))
                 start = zeros(ring.parts[part]) if PROMOTED else sums[slab * PARTS + part]
-                pending += (warpgroup_mma(left, right, start, use_acc=not PROMOTED, is_async=True),)
+                pending += (warpgroup_mma(weights, right, start, use_acc=not PROMOTED, is_async=True),)
             if PROMOTED:
                 pending = settled(pending, 0)
                 if slab == SLABS - 1:

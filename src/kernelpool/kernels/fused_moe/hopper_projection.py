@@ -87,7 +87,7 @@ def _tile(
     if C.scaling == "mx":
         sums, cursor = decoded_and_summed(ring, job, tile[0], sums, columns, cursor, CONSUMER, C.gating)
     else:
-        sums, cursor = summed(ring, job, tile, sums, block_rows, cursor, CONSUMER, C.slabs, C.staged)
+        sums, cursor = summed(ring, job, tile, sums, block_rows, cursor, CONSUMER, C.slabs)
 
     terms, factors = looked_up
     for part in gl.static_range(PARTS):
