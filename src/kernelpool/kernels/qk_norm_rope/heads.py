@@ -83,7 +83,7 @@ def _whole(
     for start in tl.static_range(0, REST, PIECE):
         piece = tl.load(x + column + start, live & (column + start < d), 0.0).to(tl.float32)
         squares += tl.sum(piece * piece, 1, keep_dims=True)
-        rest += (piece,)
+        rest += (piece,)  # type: ignore[assignment]
     dtype: tl.constexpr = out.dtype.element_ty
     scale = tl.rsqrt(squares / d + eps)
     a, b = (
