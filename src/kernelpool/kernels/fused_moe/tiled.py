@@ -11,7 +11,7 @@ from kernelpool.ops.schemas.fused_moe import Moe
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
-_SUMS_PER_WARP = 2048
+_SUMS_PER_WARP = 1024
 
 
 def kernel(
@@ -27,7 +27,7 @@ def kernel(
             [f"{likely_tiles} * {projection.strips(bn)}"],
             [*args, *projection.weights()],
             {**projection.constants, "BM": bm, "BN": bn, "BK": bk, **projection.kind.weight_constants},
-            warps=8 if bm * bn > 4 * _SUMS_PER_WARP else 4,
+            warps=8 if bm * bn >= 8 * _SUMS_PER_WARP else 4,
             stages=stages,
             dependent=projection.kind.dependent,
         )
@@ -59,9 +59,10 @@ def _shapes(bm: int, kind: Kind, target: Target) -> list[tuple[int, int, int, in
         return [(bm, *shape) for shape in shapes[: 2 if is_decoded else None]]
     if target.vendor == "nvidia" and not is_decoded and not kind.quantises and bm == 128:
         return [(bm, 256, 128, 256, 128), (bm, 128, 128, 128, 128), (64, 128, 128, 128, 128)]
-    if target.arch == "gfx1201":  # its narrow waves hold half as many sums
-        bm = 64
-    return [(bm, 128, 128, 128, 128), (64, 64, 128, 64, 128), (32, 128, 256, 128, 128)]
+    shapes = [(bm, 128, 128, 128, 128), (64, 64, 128, 64, 128), (32, 128, 256, 128, 128)]
+    if kind.block:  # a step's product needs registers of its own
+        return [(32, 64, 128, 64, 128)] if target.arch == "gfx1201" else shapes[1:]
+    return [(64, *shapes[0][1:]), *shapes[1:]] if target.arch == "gfx1201" else shapes
 
 
 def _depth(kind: Kind, target: Target, bm: int, bn: int, row_bytes: int, k: int) -> tuple[int, int]:
