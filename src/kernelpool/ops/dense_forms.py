@@ -147,8 +147,8 @@ FORMS = {
             *_axis("rows", "h", "r", "s", "d", "(pad if pad >= 0 else r // 2)"),
             *_axis(
                 "columns",
-                *(_or(*pair) for pair in (("w", "h"), ("rw", "r"), ("sw", "s"), ("dw", "d"))),
-                padding="(padw if padw >= 0 else pad if pad >= 0 else columns.taps // 2)",
+                *(_or("w", "h"), _or("rw", "r"), _or("sw", "s"), _or("dw", "d")),
+                "(padw if padw >= 0 else pad if pad >= 0 else columns.taps // 2)",
             ),
             ("cg", "c // g"),
             ("kg", "k // g"),

@@ -299,6 +299,7 @@ OP = with_layouts(
             Moe(t=3, d=37, i=21, e=4, top=2, q="int8", scale="tensor", gated=False, static=True, sliced=True),
             Moe(t=2, d=160, i=144, e=3, top=2, q="fp8", scale="block"),
             Moe(t=2, d=96, i=32, e=3, top=2, q="mxfp4", a="fp8", bias=True),
+            Moe(t=2, d=64, i=32, e=3, top=2, w1_layout="shuffled", w2_layout="shuffled"),
         ),
     ),
     "w1",

@@ -201,7 +201,12 @@ class Table:
         manifest = archive.decoded(Manifest, archive.document(listing.manifest), listing.manifest)
         if len(manifest.launches) != len(listing.images):
             raise archive.damaged(listing.manifest, "its launches and binaries differ in number")
-        listed = {"name": name, "op": self.op, "origin": listing.origin, "requires": listing.requires}
+        listed: dict[str, Any] = {
+            "name": name,
+            "op": self.op,
+            "origin": listing.origin,
+            "requires": listing.requires,
+        }
         images = tuple(map(archive.read, listing.images))
         return Prebuilt(**vars(manifest) | listed, digest=listing.digest, images=images)
 

@@ -55,14 +55,14 @@ def _shapes(bm: int, kind: Kind, target: Target) -> list[tuple[int, int, int, in
     """A tile's pairs; then, for each projection, its weight rows and a step's bytes of activations."""
     is_decoded = kind.decode or kind.scaling == "mx"
     if bm <= 32:
-        shapes = [(64, 256, 64, 256), (128, 256, 128, 256), (32, 512, 256, 128)]
-        return [(bm, *shape) for shape in shapes[: 2 if is_decoded else None]]
+        narrow = [(64, 256, 64, 256), (128, 256, 128, 256), (32, 512, 256, 128)]
+        return [(bm, *shape) for shape in narrow[: 2 if is_decoded else None]]
     if target.vendor == "nvidia" and not is_decoded and not kind.quantises and bm == 128:
         return [(bm, 256, 128, 256, 128), (bm, 128, 128, 128, 128), (64, 128, 128, 128, 128)]
     shapes = [(bm, 128, 128, 128, 128), (64, 64, 128, 64, 128), (32, 128, 256, 128, 128)]
     if kind.block:  # a step's product needs registers of its own
         return [(32, 64, 128, 64, 128)] if target.arch == "gfx1201" else shapes[1:]
-    return [(64, *shapes[0][1:]), *shapes[1:]] if target.arch == "gfx1201" else shapes
+    return [(64, 128, 128, 128, 128), *shapes[1:]] if target.arch == "gfx1201" else shapes
 
 
 def _depth(kind: Kind, target: Target, bm: int, bn: int, row_bytes: int, k: int) -> tuple[int, int]:

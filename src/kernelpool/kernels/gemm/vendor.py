@@ -16,16 +16,12 @@ def linear(
     x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None
 ) -> Tensor:
     if out_dtype in (None, x.dtype):
-        if w.ndim == 3 and bias is None:
-            return torch.bmm(x, w.mT)
         if w.ndim == 3:
-            # In 16 bits, cuBLAS's `baddbmm` may round the product before it adds the bias.
-            is_narrow = x.is_cuda and x.itemsize == 2
-            return (
-                linear(x, w, bias, None, torch.float32).to(x.dtype)
-                if is_narrow
-                else torch.baddbmm(bias, x, w.mT)
-            )
+            if bias is None:
+                return torch.bmm(x, w.mT)
+            if x.is_cuda and x.itemsize == 2:  # cuBLAS may round the product before it adds the bias
+                return linear(x, w, bias, None, torch.float32).to(x.dtype)
+            return torch.baddbmm(bias, x, w.mT)
         if bias is None or x.ndim == 2:
             return torch.nn.functional.linear(x, w, bias)
         # On other x, torch rounds the product before it adds the bias.

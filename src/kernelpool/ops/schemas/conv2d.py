@@ -42,7 +42,7 @@ class Conv(Problem):
     op = "conv"
     function = "conv2d"
     elastic = "n"
-    choices = {"dtype": FLOATS, "layout": ("nhwc", "nchw")}  # noqa: RUF012
+    choices = {"dtype": FLOATS, "layout": ("nhwc", "nchw")}
 
     n: int
     c: int  # input channels, over all groups
