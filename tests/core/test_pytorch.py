@@ -6,9 +6,10 @@ import threading
 import pytest
 import torch
 import torch._dynamo.testing
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import kernelpool as kp
-from kernelpool.dispatch import dispatcher
+from kernelpool.dispatch import cold, dispatcher
 from kernelpool.problem import problem_types
 from kernelpool.runtime import catalogue
 from kernelpool.runtime.choose import why_not
@@ -178,3 +179,20 @@ def test_threads_do_not_disturb_each_other(place):
         thread.join()
     for index, x in enumerate(xs):
         assert (torch.stack(results[index]) == product(x, w)).all()
+
+
+def test_a_plan_serves_only_calls_like_the_one_it_was_made_for(monkeypatch):
+    made, plan_for = [], cold.plan_for
+    monkeypatch.setattr(cold, "plan_for", lambda *call: made.append(1) or plan_for(*call))
+    x, w = (integers(8, 8, place="cpu") for _ in range(2))
+    calls = [(x, w), (x, x), (x.T, w), (x.half(), w.half()), (x, torch.nn.Parameter(w, requires_grad=False))]
+    for left, right in calls * 3:
+        assert torch.equal(kp.gemm(left, right), product(left, right))
+    assert len(made) == len(calls)
+    with torch.autocast("cpu", torch.float16):
+        assert kp.gemm(x, w).dtype == torch.float16
+    assert kp.gemm(x, w.clone().requires_grad_()).requires_grad
+    assert kp.gemm(x.to("meta"), w.to("meta")).is_meta
+    assert torch.equal(kp.gemm(torch._neg_view(x), w), -product(x, w))
+    assert torch.equal(torch.vmap(kp.gemm, (0, None))(x[None], w)[0], product(x, w))
+    assert "kernelpool.gemm" in make_fx(lambda x, w: kp.gemm(x, w))(x, w).code

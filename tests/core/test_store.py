@@ -13,11 +13,15 @@ import torch
 import kernelpool as kp
 from kernelpool.build import digest
 from kernelpool.errors import KernelpoolError, KernelpoolWarning
+from kernelpool.home import BUNDLED
 from kernelpool.manifest import CallableKernel
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.runtime import catalogue
+from kernelpool.runtime.choose import defaults
 from kernelpool.runtime.device import device_at
 from kernelpool.runtime.settings import forget_plans
+from kernelpool.runtime.site import example_site
+from kernelpool.shapes import read_problems
 from kernelpool.store import table, winners
 from kernelpool.store.winners import Winner
 from kernelpool.target import Target
@@ -204,3 +208,11 @@ def test_a_winner_whose_binary_changed_is_checked_once_and_kept():
     kp.gemm(x, w)
     (winner,) = winners.everything()
     assert winner.kernel == found.kernel and winner.binary not in ("", "old")
+
+
+def test_the_shipped_winners_cover_the_suite_and_none_is_stale():
+    shipped = table.read_winners(BUNDLED / "winners" / "sm_90-132.csv")
+    assert {winner.problem for winner in shipped} >= set(read_problems([Path("suite")]).problems)
+    for winner in shipped:
+        choice = next(defaults(example_site(winner.problem, winner.target)))
+        assert (choice.kernel.name, choice.is_miss) == (winner.kernel, False), winner.problem

@@ -13,11 +13,23 @@ from torch.autograd import forward_ad
 from kernelpool.runtime.op import Call, Op
 from kernelpool.runtime.site import checked_outputs
 
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _library = torch.library.Library("kernelpool", "FRAGMENT")
 
 
 def needs_torch(tensors: Sequence[Tensor | None]) -> bool:
-    return _needs_gradient(tensors) or any(t is not None and (t.is_meta or t.is_neg()) for t in tensors)
+    is_special = any(t is not None and (t.is_meta or t.is_neg()) for t in tensors)
+    return is_special or is_intercepted(tensors) or _needs_gradient(tensors)
+
+
+def is_intercepted(tensors: Sequence[Any]) -> bool:
+    """Whether something in torch wants to see or change the call."""
+    return bool(
+        torch._C._is_any_autocast_enabled()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or any(isinstance(t, Tensor) and type(t) not in PLAIN_TENSORS for t in tensors)
+    )
 
 
 def define(op: Op, dispatch: Callable[..., Any]) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Any]:

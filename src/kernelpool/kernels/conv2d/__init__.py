@@ -17,7 +17,8 @@ FAMILIES = {
     "implicit": ANY_GPU,
     "vendor": ANYWHERE,
 }
-_IS_VECTORISED = "arch == 'sm_90' and layout == 'nhwc' and not sliced and c % 4 == 0"
+_IS_PAIRED = "arch == 'sm_90' and layout == 'nhwc' and not sliced and c % 2 == 0"
+_IS_VECTORISED = f"{_IS_PAIRED} and c % 4 == 0"
 _TAPS = "rows.taps * columns.taps"
 DEFAULTS = (
     ("depthwise", f"cg == 1 and (kg == 1 or layout == 'nchw') and {_TAPS} <= (9 if s == 1 else 25)"),
@@ -31,5 +32,7 @@ DEFAULTS = (
     # On one group the vendor library wins, except on small problems and where the bias costs it a pass.
     ("implicit", f"{_IS_VECTORISED} and {_TAPS} * c <= 1024 and {_TAPS} * c * k * pixels <= 400_000_000"),
     ("implicit", f"{_IS_VECTORISED} and bias and ({_TAPS} * c <= 2048 or pixels >= 4096)"),
+    # It also pads channels to a multiple of 8, in passes of their own.
+    ("implicit", f"{_IS_PAIRED} and (c % 8 or k % 8) and {_TAPS} * c <= 1024"),
     ("vendor", ANYWHERE),
 )

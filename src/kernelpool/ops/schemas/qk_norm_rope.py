@@ -1,6 +1,8 @@
 """The problem of per-head RMSNorm and RoPE on one stream of tokens."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from kernelpool.problem import DTYPE_BYTES, Problem
 
@@ -10,7 +12,10 @@ class Heads(Problem):
     """What the problems of one stream and of two share."""
 
     elastic = "t"
-    choices = {"style": ("neox", "interleaved"), "dtype": ("bf16", "fp16")}
+    choices: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "style": ("neox", "interleaved"),
+        "dtype": ("bf16", "fp16"),
+    }
 
     b: int
     t: int
@@ -59,6 +64,6 @@ class Heads(Problem):
 class Rope(Heads):
     op = "rope"
     function = "qk_norm_rope"
-    choices = {**Heads.choices, "ids": ("", "int32", "int64")}
+    choices: ClassVar[Mapping[str, tuple[str, ...]]] = {**Heads.choices, "ids": ("", "int32", "int64")}
 
     ids: str = ""  # the dtype of the position ids, if there are any
