@@ -7,7 +7,11 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import kernelpool as kp
+from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.runtime import catalogue
+from kernelpool.runtime.device import best_devices
+from kernelpool.target import Target
+from kernelpool.tuner.gate import Gate
 
 FAMILIES = [family for family in catalogue.families("gemm") if family != "unpacked"]
 
@@ -188,3 +192,13 @@ def test_force_and_explain():
             kp.gemm(x.float(), x.float())
     with pytest.raises(ValueError, match="no op has"):
         kp.force("nonesuch")
+
+
+UNALIGNED = [Gemm(m=37, n=5000, k=4096, sliced=True), Gemm(m=77, n=100, k=1000, bias=True)]
+
+
+@pytest.mark.parametrize("problem", UNALIGNED, ids=str)
+def test_cublas_is_asked_for_fp32_where_it_would_round_partial_sums(problem):
+    (kernel,) = catalogue.members("vendor", problem, Target("sm_90", "H100", 132))
+    assert kernel.name == "gemm.vendor:through_fp32=1"
+    Gate(problem, best_devices()[0]).check(kernel)

@@ -121,7 +121,7 @@ class ConvRoute(Route):
 
 
 def is_served_by_vendor(site: Site) -> bool:
-    return next(choices(site, local.settings)).kernel.name == f"{site.op.name}.vendor"
+    return next(choices(site, local.settings)).kernel.family == "vendor"
 
 
 def _is_for_torch(input: Tensor, weight: Tensor) -> bool:

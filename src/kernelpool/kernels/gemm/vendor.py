@@ -8,8 +8,10 @@ from torch import Tensor
 from kernelpool.kernels.common.describe import Parameters
 from kernelpool.kernels.gemm import widened
 from kernelpool.manifest import CallableKernel
-from kernelpool.problem import Problem
+from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
+
+_MOST_SPLIT_OUTPUTS = 1 << 22  # enough tiles to fill any GPU twice over
 
 
 def linear(
@@ -35,9 +37,20 @@ def linear(
     return product if bias is None else product.add_(bias)
 
 
-def kernel() -> CallableKernel:
+def linear_through_fp32(x: Tensor, w: Tensor, bias: Tensor | None, *outputs: object) -> Tensor:
+    return linear(x, w, bias, None, torch.float32).to(x.dtype)
+
+
+def kernel(through_fp32: int = 0) -> CallableKernel:
+    if through_fp32:
+        return CallableKernel(function=linear_through_fp32, requires=("out.dtype in ('bf16', 'fp16')",))
     return CallableKernel(function=linear)
 
 
-def space(problem: Problem, target: Target) -> Iterator[Parameters]:
-    yield {}
+def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
+    # On unaligned operands with a small output, cuBLAS splits K and rounds each part to the output's type.
+    rows = (problem.k, problem.n, problem.m if "x" in problem.transposed else 0)
+    is_unaligned = problem.sliced or any(length % 8 for length in rows)
+    may_split = problem.b * problem.m * problem.n <= _MOST_SPLIT_OUTPUTS
+    is_narrow = target.vendor == "nvidia" and problem.out_dtype in ("bf16", "fp16")
+    yield {"through_fp32": int(is_narrow and is_unaligned and may_split)}
