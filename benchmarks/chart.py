@@ -24,8 +24,6 @@ ticks = [0.9, 1, 1.25, 1.5, 2, 3, 5, 10]
 axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
 axes.set_yticks(range(len(ops)), ops)
 axes.invert_yaxis()
-axes.set_title(
-    f"Speed-up over the best peer on an {report['target'].split('/')[1]}; a dot for each shape, losses in red",
-    size=10,
-)
+gpu = report["target"].split("/")[1]
+axes.set_title(f"Speed-up over the best peer on an {gpu}; a dot for each shape, losses in red", size=10)
 figure.savefig(sys.argv[2], metadata={"Date": None, "Creator": None})
