@@ -28,7 +28,9 @@ def test_every_family_builds(op, target):
             for kernel in catalogue.members(family, problem, target)
             if not refusal(kernel, example_site(problem, target).facts)
         )
-        kernel = next(accepted)
+        kernel = next(accepted, None)
+        if kernel is None and family == "vendor":  # a library may lack a type on an older chip
+            continue
         assert catalogue.find(kernel.name) == kernel
         assert not isinstance(kernel, Manifest) or all(build(kernel, target.arch).images)
 
