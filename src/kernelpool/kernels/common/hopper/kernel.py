@@ -17,8 +17,6 @@ from kernelpool.kernels.common.hopper.schedule import Sizes
 _reinterpret = (
     getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 )
-# Later versions also refuse a view that is smaller than its source.
-_KEEPS_SIZE = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
 
 @gluon.constexpr_function
@@ -37,8 +35,6 @@ def view(
     """The whole arena as an array of swizzled matrices."""
     bits: gl.constexpr = DTYPE.primitive_bitwidth
     count: gl.constexpr = arena.shape[0] * 8192 // (ROWS * COLUMNS * bits)
-    if _KEEPS_SIZE and count * ROWS * COLUMNS * bits != arena.shape[0] * 8192:
-        arena = arena.slice(0, count * ROWS * COLUMNS * bits // 8192)
     if RANK == 2:
         return _reinterpret(arena, DTYPE, [count, ROWS, COLUMNS], gl.NVMMASharedLayout(128, bits, 2))
     else:
