@@ -11,7 +11,7 @@ SOURCE = Path(__file__).parents[1] / "src"
 BINARIES = "binaries-v1"
 
 
-# Triton 3.8 alone refuses a view of shared memory that is smaller than its source; the README states the limit.
+# Triton 3.8 refuses a view of shared memory that is smaller than its source; the README states the limit.
 REFUSED_BY_TRITON_3_8 = (
     "test_every_family_builds[moe-sm_90]",
     "test_the_compiler_keeps_what_the_kernel_relies_on[blockscale-b=2-tiling6]",
