@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kernelpool.dispatch.library import hashable
 from kernelpool.problem import Problem, problem_types
 from kernelpool.runtime import catalogue
 from kernelpool.runtime.choose import choices, competitors, why_not
@@ -46,9 +47,7 @@ class _Interceptor(TorchDispatchMode):
         op = op_named(next(op for op, kind in problem_types().items() if kind.function == name))
         count = len(args) - len(op.options)
         tensors = (*args[:count], *[None] * (len(op.tensors) - count))
-        raise _Intercepted(
-            op, Call(tensors, tuple(tuple(o) if isinstance(o, list) else o for o in args[count:]))
-        )
+        raise _Intercepted(op, Call(tensors, hashable(args[count:])))
 
 
 def explain(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:

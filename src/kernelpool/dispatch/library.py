@@ -74,7 +74,7 @@ def _define(op: Op, dispatch: Callable[..., Any], name: str, *, fills_outputs: b
     has_lists = any("[" in kind for kind in op.options.values())
 
     def run(*flat: Any) -> Any:
-        tensors, options = flat[:count] + absent, _hashable(flat[count:]) if has_lists else flat[count:]
+        tensors, options = flat[:count] + absent, hashable(flat[count:]) if has_lists else flat[count:]
         if torch._C._is_any_autocast_enabled():
             with torch._C._DisableAutocast():
                 result = dispatch(tensors, options, True)
@@ -83,7 +83,7 @@ def _define(op: Op, dispatch: Callable[..., Any], name: str, *, fills_outputs: b
         return None if fills_outputs else result
 
     def describe(*flat: Any) -> Any:
-        specs = checked_outputs(op, Call(flat[:count] + absent, _hashable(flat[count:])))
+        specs = checked_outputs(op, Call(flat[:count] + absent, hashable(flat[count:])))
         outputs = tuple(spec.empty(flat[0].device) for spec in specs)
         return None if fills_outputs else outputs[0] if len(outputs) == 1 else outputs
 
@@ -95,7 +95,7 @@ def _define(op: Op, dispatch: Callable[..., Any], name: str, *, fills_outputs: b
 def _register_gradient(op: Op, overload: Any) -> None:
     def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.save_for_backward(*inputs[: len(op.inputs)])
-        ctx.options = _hashable(inputs[len(op.inputs) :])
+        ctx.options = hashable(inputs[len(op.inputs) :])
 
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         if op.backward is None:
@@ -128,5 +128,5 @@ def _has_tangent(tensor: Tensor | None) -> bool:
     return tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
 
 
-def _hashable(options: Iterable[Any]) -> tuple[Any, ...]:
+def hashable(options: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(tuple(option) if isinstance(option, list) else option for option in options)

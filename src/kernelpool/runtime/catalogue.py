@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import importlib.util
+import importlib
 import inspect
 import os
 import threading
@@ -64,9 +64,7 @@ def foreign(op: str) -> list[Kernel]:
 
 def families(op: str) -> Mapping[str, str]:
     """An op's built-in families, each with the condition on `arch` and `vendor` under which it runs."""
-    if not importlib.util.find_spec(f"kernelpool.kernels.{op_stem(op)}"):
-        return {}
-    found: Mapping[str, str] = getattr(_folder(op), "FAMILIES", {})
+    found: Mapping[str, str] = _folder(op).FAMILIES
     return {**found, unpacked.FAMILY: ANYWHERE} if unpacked.layout_fields(op) else found
 
 
