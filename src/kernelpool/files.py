@@ -5,7 +5,15 @@ import uuid
 import warnings
 from pathlib import Path
 
-from kernelpool.errors import KernelpoolWarning
+from kernelpool.errors import KernelpoolError, KernelpoolWarning
+
+
+def refuse_newer(
+    place: object, version: object, newest: int, error: type[KernelpoolError] = KernelpoolError
+) -> None:
+    """Every stored format is asked this before anything else in it is read."""
+    if isinstance(version, int) and version > newest:
+        raise error(f"{place} has format {version}, from a newer kernelpool; this one reads {newest}")
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,5 +1,6 @@
 """CSV tables as people and spreadsheets really save them."""
 
+import contextlib
 import csv
 import io
 import itertools
@@ -27,6 +28,13 @@ class Header:
 class Row:
     place: str  # "file:line", for messages
     cells: dict[str, str]  # by lower-case column name; trimmed; "" where the row is short
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except KernelpoolError as error:
+            raise KernelpoolError(f"{self.place}: {error}") from None
 
 
 def read_lines(path: Path) -> Iterator[str]:

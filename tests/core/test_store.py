@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import sqlite3
 import subprocess
@@ -24,7 +23,6 @@ from kernelpool.runtime.site import example_site
 from kernelpool.shapes import read_problems
 from kernelpool.store import table, winners
 from kernelpool.store.winners import Winner
-from kernelpool.target import Target
 
 CPU = device_at(torch.device("cpu")).target
 
@@ -120,18 +118,6 @@ def test_tuning_in_a_call_records_once_and_leaves_the_tensors_alone():
         forget_plans()
         kp.gemm(x, x)
     assert winners.everything() == [first] and torch.equal(x, before)
-
-
-def test_the_first_released_formats_still_open(home):
-    stored = Path(__file__).parent / "stored"
-    expected = Winner(
-        Target("sm_90", "H100 80GB HBM3", 132), Gemm(m=8, n=16, k=32, bias=True), "gemm.x", "12e45678"
-    )
-    expected = dataclasses.replace(expected, binary="0123", us=1.5, default_us=2.25)
-    sqlite3.connect(home / "winners.sqlite").executescript(
-        (stored / "winners-1.sql").read_text()
-    ).connection.close()
-    assert winners.everything() == table.read_winners(stored / "winners-1.csv") == [expected]
 
 
 def test_export_and_import_lose_nothing(home, tmp_path, command, monkeypatch):

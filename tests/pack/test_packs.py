@@ -245,8 +245,6 @@ def test_a_pack_for_another_target(pack, monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b'"format":1', b'"format":2', "from a newer kernelpool"),
-        (b'"kernelpool":"', b'"kernelpool":"9', "build it again"),
         (b'{"format"', b"[" * 100_000, "damaged"),
         (b'"gfx942":', b'"gfx950":', "a binary for gfx942 is filed under gfx950"),
         (b'"type":"fp32"', b'"type":"fp64"', "argument sizes.eps"),

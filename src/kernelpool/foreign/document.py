@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kernelpool.errors import ManifestError
+from kernelpool.files import refuse_newer
 from kernelpool.foreign.yamltext import Key, Text
 from kernelpool.manifest import Arg, Kernel, Workspace, codec
 from kernelpool.manifest.model import Constant, Expression
@@ -67,10 +68,10 @@ class Document(LaunchDocument):
 
 def decode(text: Text) -> Document:
     data = text.data
-    if not isinstance(data, dict) or data.get(MARKER) != FORMAT:
-        raise ManifestError(
-            f"{text.place(MARKER)}: a manifest starts with `{MARKER}: {FORMAT}`, the only format there is"
-        )
+    version = data.get(MARKER) if isinstance(data, dict) else None
+    refuse_newer(text.place(MARKER), version, FORMAT, ManifestError)
+    if version != FORMAT:
+        raise ManifestError(f"{text.place(MARKER)}: a manifest starts with `{MARKER}: {FORMAT}`")
     faults = [f"{text.place(*key)}: {key[-1]} is given twice" for key in text.repeated]
     faults += [
         f"{text.place(*key)}: {spelled(key)} is still to be filled in" for key in _unfinished(data, ())

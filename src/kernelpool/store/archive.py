@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelpool.errors import KernelpoolError, ManifestError
+from kernelpool.files import refuse_newer
 from kernelpool.manifest import Manifest, Prebuilt
 from kernelpool.manifest.codec import decode
 from kernelpool.problem import Problem
@@ -98,23 +99,14 @@ def key_of(problem: Problem, *, is_private: bool = False) -> str:
 
 class Archive:
     def __init__(self, path: Path) -> None:
-        from kernelpool import __version__
-
         self.path, file = path, _PositionalFile(os.fspath(path))
         try:
             self._zip = zipfile.ZipFile(file)
         except _UNREADABLE as error:
             raise PackError(f"{path} is not a pack, or is cut short ({error})") from None
         index = self.document(INDEX)
-        if isinstance(version := index.get("format"), int) and version > FORMAT:
-            raise PackError(f"{path} has format {version}, from a newer kernelpool; this one reads {FORMAT}")
+        refuse_newer(path, index.get("format"), FORMAT, PackError)
         self.index = self.decoded(Index, index, INDEX)
-        # The facts that manifests are written over may change from one minor version to the next.
-        if self.index.kernelpool.split(".")[:2] != __version__.split(".")[:2]:
-            built = self.index.kernelpool
-            raise PackError(
-                f"{path} was built by kernelpool {built}, and this is {__version__}: build it again"
-            )
         self._tables: dict[tuple[str, str], Table] = {}
 
     @property

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelpool.errors import KernelpoolError
-from kernelpool.files import set_aside
+from kernelpool.files import refuse_newer, set_aside
 from kernelpool.home import home
 
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -68,10 +68,7 @@ class Database:
 
     def _has_tables(self, connection: sqlite3.Connection) -> bool:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version > self.version:
-            raise StoreError(
-                f"{self.path} has format {version}, from a newer kernelpool; this one reads {self.version}"
-            )
+        refuse_newer(self.path, version, self.version, StoreError)
         return bool(version)
 
     def _set_aside_or_raise(self, error: Exception) -> None:

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from kernelpool.errors import KernelpoolError
-from kernelpool.files import write_atomically
+from kernelpool.files import refuse_newer, write_atomically
 from kernelpool.home import BUNDLED
 from kernelpool.problem import Problem, parse_cell, parse_problem
 from kernelpool.store.winners import DETAILS, Winner, split
@@ -60,8 +60,13 @@ def bundled(target: Target, op: str) -> list[Winner]:
     return [_winner(row) for row in _rows(path) if row.cells["op"] == op] if path.is_file() else []
 
 
-def _rows(path: Path) -> Iterable[Row]:
-    return read_table(path, lambda columns: columns >= set(_REQUIRED), ", ".join(_REQUIRED))
+def _rows(path: Path) -> Iterator[Row]:
+    # The version is read first, since a newer format may have other columns.
+    for row in read_table(path, {"format", "op"}.issubset, ", ".join(_REQUIRED)):
+        with row.naming_errors():
+            version = parse_cell("format", row.cells["format"], int)
+        refuse_newer(row.place, version, FORMAT)
+        yield row
 
 
 def _cell(winner: Winner, name: str) -> object:
@@ -73,19 +78,15 @@ def _cell(winner: Winner, name: str) -> object:
 
 def _winner(row: Row) -> Winner:
     cells = row.cells
-    try:
-        if empty := [name for name in _REQUIRED if not cells[name]]:
-            raise KernelpoolError(f"{empty[0]} is empty")
-        if (version := parse_cell("format", cells["format"], int)) > FORMAT:
-            raise KernelpoolError(f"format {version} is from a newer kernelpool; this one reads {FORMAT}")
+    with row.naming_errors():
+        if empty := [name for name in _REQUIRED if not cells.get(name)]:
+            raise KernelpoolError(f"{empty[0]} has no value")
         details = {name: cells.get(name, "") for name in DETAILS}
         hashes = {name: details[name].lower().removeprefix(_HASH_MARK) for name in _HASHES}
         times = {name: _time(name, details[name]) for name in _TIMES}
         problem = parse_problem(cells["op"], cells["sizes"])
         fields: dict[str, Any] = {**details, **hashes, **times}
         return Winner(Target.parse(cells["target"]), problem, **fields)
-    except KernelpoolError as error:
-        raise KernelpoolError(f"{row.place}: {error}") from None
 
 
 def _time(name: str, text: str) -> float:
