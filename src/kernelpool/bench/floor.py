@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+from kernelpool.kernels import HAS_FP8_UNIT
+from kernelpool.kernels.common.describe import holds_on
 from kernelpool.problem import Problem
 from kernelpool.runtime.device import Device
 from kernelpool.runtime.op import TORCH_DTYPES
@@ -32,7 +34,7 @@ def bytes_per_us(device: Device) -> float:
 def flops_per_us(device: Device, unit: str) -> float:
     """Of a large product through the vendor's library."""
     a, b = torch.randn(2, _SIDE, _SIDE, device=device.place)
-    if unit == "fp8" and device.target.arch in ("sm_80", "sm_86", "sm_87", "gfx90a"):
+    if unit == "fp8" and not holds_on(device.target, HAS_FP8_UNIT[device.target.fp8]):
         unit = "bf16"
     a, b = (side.to(TORCH_DTYPES[device.target.fp8 if unit == "fp8" else unit]) for side in (a, b))
     one = torch.ones((), device=device.place)

@@ -5,7 +5,7 @@ ANYWHERE = "True"
 ANY_GPU = "vendor != 'cpu'"
 NVIDIA = "vendor == 'nvidia'"
 HOPPER = "arch == 'sm_90'"
-DEPENDENT_LAUNCH = "vendor == 'nvidia' and arch not in ('sm_80', 'sm_86', 'sm_87', 'sm_89')"
+DEPENDENT_LAUNCH = "arch not in ('sm_80', 'sm_86', 'sm_87', 'sm_89') and vendor == 'nvidia'"
 CPU = "vendor == 'cpu'"
 
 # Where the matrix unit takes each e4m3 flavour.

@@ -14,8 +14,8 @@ from types import ModuleType
 from kernelpool.errors import KernelpoolWarning, ManifestError
 from kernelpool.home import home
 from kernelpool.kernels import ANYWHERE
+from kernelpool.kernels.common.describe import holds_on
 from kernelpool.manifest import Kernel
-from kernelpool.manifest.expression import evaluate
 from kernelpool.manifest.model import BUILT_IN
 from kernelpool.problem import Problem, ProblemError, op_stem, problem_types
 from kernelpool.runtime import unpacked
@@ -75,7 +75,7 @@ def default_rules(op: str) -> tuple[tuple[str, str], ...]:
 
 
 def runs_on(op: str, family: str, target: Target) -> bool:
-    return bool(evaluate(families(op)[family], {"arch": target.arch, "vendor": target.vendor}))
+    return holds_on(target, families(op)[family])
 
 
 def members(family: str, problem: Problem, target: Target) -> Iterator[Kernel]:

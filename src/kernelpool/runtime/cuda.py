@@ -16,7 +16,7 @@ _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
 PORTABLE_CLUSTER_BLOCKS = 8
 _TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy needs no more than an unsigned type
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_256B = 3
+_NO_INTERLEAVE, _L2_PROMOTION_256B, _ZEROS_OUT_OF_BOUNDS = 0, 3, 0
 
 
 class _Attribute(ctypes.Structure):
@@ -87,12 +87,7 @@ class CudaDriver(NativeDriver):
             (c_uint * rank)(*reversed(tensor_map.box)),
             (c_uint * rank)(*[1] * rank),
         )
-        modes = (
-            0,
-            _SWIZZLES[tensor_map.swizzle],
-            _L2_PROMOTION_256B,
-            0,
-        )  # no interleave; zeros out of bounds
+        modes = (_NO_INTERLEAVE, _SWIZZLES[tensor_map.swizzle], _L2_PROMOTION_256B, _ZEROS_OUT_OF_BOUNDS)
         room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         start = -addressof(room) % TENSOR_MAP_BYTES
         head = (byref(room, start), _TENSOR_MAP_TYPES[item], rank)

@@ -120,6 +120,5 @@ class Entry:
 
     def _may_challenge(self, kernel: Kernel) -> bool:
         only = self.rules.only
-        return (only is None or any(catalogue.is_named(kernel, name) for name in only)) and self._accepts(
-            kernel
-        )
+        is_invited = only is None or any(catalogue.is_named(kernel, name) for name in only)
+        return is_invited and self._accepts(kernel)

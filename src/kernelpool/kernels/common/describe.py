@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from kernelpool.kernels import DEPENDENT_LAUNCH
 from kernelpool.manifest import Arg, Launch, Source, TensorMap
+from kernelpool.manifest.expression import evaluate
 from kernelpool.manifest.model import Constant
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
@@ -79,8 +81,19 @@ def under_2gib(*tensors: str) -> list[str]:
     return [f"{tensor}.span < 1 << 31" for tensor in tensors]
 
 
+def changed_fields(record: Any) -> Parameters:
+    """A dataclass as a kernel's parameters, which leave out what is at its default."""
+    defaults = {field.name: field.default for field in dataclasses.fields(record)}
+    return {name: value for name, value in vars(record).items() if value != defaults[name]}
+
+
+def holds_on(target: Target, condition: str) -> bool:
+    """For a condition on `arch` and `vendor` alone."""
+    return bool(evaluate(condition, {"arch": target.arch, "vendor": target.vendor}))
+
+
 def has_dependent_launch(target: Target) -> bool:
-    return target.vendor == "nvidia" and int(target.arch.removeprefix("sm_")) >= 90
+    return holds_on(target, DEPENDENT_LAUNCH)
 
 
 def lanes_of(target: Target) -> int:

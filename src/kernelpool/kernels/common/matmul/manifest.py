@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kernelpool.kernels import DEPENDENT_LAUNCH, HOPPER
 from kernelpool.kernels.common import fp8, split_k
 from kernelpool.kernels.common.describe import ints, launch, pointers, under_2gib, vectorisable
 from kernelpool.kernels.common.matmul import cluster_sum
@@ -126,6 +127,6 @@ def _conditions(operands: Operands, t: Tiling, dtypes: dict[str, str]) -> list[s
         conditions += fp8.conditions(dtype, operands.decode)
     conditions += [f"k % {t.bk} == 0"] * t.whole_k
     conditions += [] if t.wide else under_2gib(*dtypes, *(["x_scale", "w_scale"] if operands.scales else []))
-    conditions += ["arch not in ('sm_80', 'sm_86', 'sm_87', 'sm_89') and vendor == 'nvidia'"] * t.dependent
-    conditions += ["arch == 'sm_90'"] * t.cluster
+    conditions += [DEPENDENT_LAUNCH] * t.dependent
+    conditions += [HOPPER] * t.cluster
     return list(dict.fromkeys(conditions))

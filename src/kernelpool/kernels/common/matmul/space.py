@@ -1,12 +1,18 @@
 """Which tilings are worth racing: those that a rough model of the chip ranks first."""
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kernelpool.kernels.common.describe import Parameters, cdiv, has_dependent_launch, lanes_of, next_pow2
+from kernelpool.kernels.common.describe import (
+    Parameters,
+    cdiv,
+    changed_fields,
+    has_dependent_launch,
+    lanes_of,
+    next_pow2,
+)
 from kernelpool.kernels.common.matmul import cluster_sum
 from kernelpool.kernels.common.matmul.manifest import Operands, Tiling
 from kernelpool.problem import DTYPE_BYTES
@@ -19,8 +25,8 @@ _PIPELINES = ((128, 4), (128, 6), (256, 4), (512, 3))  # the bytes of K in a ste
 
 
 def skinny(problem: Any, operands: Operands, target: Target) -> Iterator[Parameters]:
-    """Few rows of x: w streams through small tiles, and K is split until every SM has work."""
-    if problem.m <= MOST_SKINNY_ROWS:
+    """A small output: w streams through small tiles, and K is split until every SM has work."""
+    if problem.m <= MOST_SKINNY_ROWS or problem.m * problem.n <= MOST_SKINNY_ROWS**2:
         yield from _ranked(
             dict.fromkeys(_streaming(problem, operands, target)), problem, operands, target, _RACED
         )
@@ -57,7 +63,7 @@ def tiled(problem: Any, operands: Operands, target: Target) -> Iterator[Paramete
         if bm <= max(next_pow2(problem.m), 64)
     ]
     yield from _ranked(tilings, problem, operands, target, 3 if problem.m > 64 else 1)
-    yield _parameters(Tiling(64, 64, 32, 4, 2, form="aaa", wide=1))
+    yield changed_fields(Tiling(64, 64, 32, 4, 2, form="aaa", wide=1))
 
 
 def _tiling(
@@ -116,7 +122,7 @@ def _ranked(
     for tiling in sorted(tilings, key=lambda t: estimate(t, problem, operands, target)):
         if seen[tiling.split] < _RACED_OF_A_SPLIT and seen.total() < count:
             seen[tiling.split] += 1
-            yield _parameters(tiling)
+            yield changed_fields(tiling)
 
 
 def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> float:
@@ -137,8 +143,3 @@ def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> flo
     # The less of an SM a launch fills, the sooner the next one starts beside it.
     crowding = 0.32 * min(turns / resident, 1) + shared * 1e-5
     return float(bound + crowding + 1.2 * (t.split > 1 and not t.cluster))
-
-
-def _parameters(tiling: Tiling) -> Parameters:
-    fields = dataclasses.fields(tiling)
-    return {f.name: getattr(tiling, f.name) for f in fields if getattr(tiling, f.name) != f.default}

@@ -1,0 +1,31 @@
+"""Reusing a manifest on other tensors, such as the copies that an earlier launch leaves in a workspace."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+
+from kernelpool.manifest import Arg, Manifest
+
+
+def restated(manifest: Manifest, meanings: Mapping[str, str]) -> Manifest:
+    """Put an expression for each fact in `meanings`, and a name for each tensor in it."""
+
+    def one(text: str) -> str:
+        return re.sub(r"[\w.]+", lambda word: meanings.get(word[0], word[0]), text)
+
+    def each(texts: Iterable[str]) -> tuple[str, ...]:
+        return tuple(map(one, texts))
+
+    def argument(arg: Arg) -> Arg:
+        old = arg.tensor_map
+        new = old and dataclasses.replace(old, shape=each(old.shape), strides=each(old.strides))
+        return dataclasses.replace(arg, value=one(arg.value), tensor_map=new)
+
+    launches = (
+        dataclasses.replace(launch, args=tuple(map(argument, launch.args)), grid=each(launch.grid))
+        for launch in manifest.launches
+    )
+    workspace = (dataclasses.replace(space, bytes=one(space.bytes)) for space in manifest.workspace)
+    return dataclasses.replace(
+        manifest, requires=each(manifest.requires), launches=tuple(launches), workspace=tuple(workspace)
+    )
