@@ -132,6 +132,8 @@ OP = Op(
         Gemm(m=7, n=104, k=1160, dtype="fp16", out="fp32"),
         Gemm(m=139, n=136, k=200, b=2, bias=True),
         Gemm(m=33, n=37, k=53, transposed="w", sliced=True),
+        Gemm(m=37, n=72, k=331, b=2, bias=True, sliced=True),
+        Gemm(m=1, n=37, k=1099, dtype="fp16"),
         Gemm(m=5, n=48, k=96, w_layout="shuffled"),
     ),
     is_exact=lambda problem: True,

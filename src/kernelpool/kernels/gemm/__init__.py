@@ -5,6 +5,7 @@ from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU, HOPPER
 FAMILIES = {
     "gemv": ANY_GPU,
     "hopper": HOPPER,
+    "realigned": ANY_GPU,
     "skinny": ANY_GPU,
     "tiled": ANY_GPU,
     "vendor": ANYWHERE,

@@ -49,8 +49,7 @@ def kernel(through_fp32: int = 0) -> CallableKernel:
 
 def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
     # On unaligned operands with a small output, cuBLAS splits K and rounds each part to the output's type.
-    rows = (problem.k, problem.n, problem.m if "x" in problem.transposed else 0)
-    is_unaligned = problem.sliced or any(length % 8 for length in rows)
+    is_unaligned = problem.has_unaligned_inputs or problem.n % 8 > 0
     may_split = problem.b * problem.m * problem.n <= _MOST_SPLIT_OUTPUTS
     is_narrow = target.vendor == "nvidia" and problem.out_dtype in ("bf16", "fp16")
     yield {"through_fp32": int(is_narrow and is_unaligned and may_split)}

@@ -43,6 +43,14 @@ class Gemm(Problem):
         return self.out or self.dtype
 
     @property
+    def has_unaligned_inputs(self) -> bool:
+        """Whether rows of x or w may start off a 16-byte boundary."""
+        lengths = (
+            rows if name in self.transposed else self.k for name, rows in (("x", self.m), ("w", self.n))
+        )
+        return self.sliced or any(length * DTYPE_BYTES[self.dtype] % 16 for length in lengths)
+
+    @property
     def flops(self) -> int:
         return 2 * self.b * self.m * self.n * self.k
 
