@@ -80,6 +80,7 @@ def compressed(kind, strategy):
     [
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, None, "blockscale m=1 n=768 k=512"),
         ({"quant_method": "fp8"}, None, "a8w8 m=1 n=768 k=512 per_tensor=xw"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, None, "a8w8 m=1 n=768 k=512 per_tensor=xw"),
         (compressed("int", "channel"), None, "a8w8 m=1 n=768 k=512 q=int8"),
         (compressed("float", "channel"), None, "a8w8 m=1 n=768 k=512"),
         ({"quant_method": "awq"}, "a16w4", "a16w4 m=1 n=768 k=512"),
@@ -115,6 +116,16 @@ def test_what_a_config_leaves_unread_is_named(read):
 def test_a_folder_stands_for_its_config(tmp_path, read):
     expected = read(json.dumps(LLAMA), "config.json").problems
     assert read_problems([tmp_path]).problems == expected
+
+
+def test_a_model_quantised_by_modelopt_is_not_read_as_bf16(tmp_path, texts):
+    beside = tmp_path / "hf_quant_config.json"
+    beside.write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert texts(json.dumps(LLAMA), "config.json", tokens=[1])[0] == "a8w8 m=1 n=768 k=512 per_tensor=xw"
+    for text, cause in (('{"quantization": {"quant_algo": "NVFP4"}}', "nvfp4.*--quant"), ("[", "bad JSON")):
+        beside.write_text(text)
+        with pytest.raises(KernelpoolError, match=cause):
+            read_problems([tmp_path])
 
 
 @pytest.mark.parametrize("name", bundled.models())

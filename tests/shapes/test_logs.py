@@ -1,3 +1,4 @@
+import json
 import random
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import tracemalloc
 import pytest
 
 from kernelpool.errors import KernelpoolError
+from kernelpool.shapes import logs
 
 MISS = "[aiter] shape is {}, not found tuned config in {}, will use default config!"
 HIPBLASLT = (
@@ -110,6 +112,15 @@ def test_a_miss_in_an_unknown_table_needs_the_op(read, texts):
     with pytest.raises(KernelpoolError, match=r":2: .*give --op"):
         read(log)
     assert texts(log, op="blockscale") == ["a4w4 m=1 n=32 k=64", "blockscale m=1 n=32 k=64"]
+
+
+def test_a_repeated_entry_is_read_once_whatever_else_its_json_record_holds(texts, monkeypatch):
+    reads, add = [], logs._add
+    monkeypatch.setattr(logs, "_add", lambda *arguments: reads.append(arguments) or add(*arguments))
+    entries = {line: problem for line, problem in LINES.items() if not {'"', "\n"} & set(line)}
+    records = (json.dumps({"log": f"{line}\n", "time": time}) for time in range(3) for line in entries)
+    assert texts("\n".join(records)) == list(entries.values())
+    assert len(reads) == len(entries)
 
 
 def test_a_log_streams(texts):

@@ -1,8 +1,8 @@
 """AITER's GEMM and fmoe tables, tuned or not, and the log lines in which it reports a miss."""
 
+import functools
 import re
 from collections.abc import Mapping, Set
-from pathlib import PurePath
 
 from kernelpool.errors import KernelpoolError
 from kernelpool.ops.schemas.gemm import FLOATS
@@ -74,13 +74,14 @@ def _gemm_op(cells: Cells, name: str, hints: Hints) -> str:
     if "q_dtype_w" in cells:
         return "blockscale" if (hints.op == "blockscale" if hints.op else "blockscale" in named) else "a8w8"
     if hints.op or len(named) == 1:
-        return hints.op or named.pop()
+        return hints.op or min(named)
     raise KernelpoolError(
         f"neither the columns nor the file's name say which op this is; give --op ({', '.join(GEMM_OPS)})"
     )
 
 
-def _ops_in_name(name: str) -> set[str]:
+@functools.lru_cache(maxsize=256)
+def _ops_in_name(name: str) -> Set[str]:
     named = {op for mark, op in _OPS_IN_NAMES.items() if mark in name}
     is_fp8_blockscale = "blockscale" in name and "a4w4" not in named
     return (named - {"a8w8"}) | {"blockscale"} if is_fp8_blockscale else named
@@ -133,7 +134,7 @@ def missed_gemm(line: str, hints: Hints) -> Problem:
     cells = {name.lower(): value for name, value in _MISSED_FIELD.findall(found[1])}
     cells["outdtype"] = cells.get("otype", "")
     # Only the batched ops name no table, and of those the bf16 one gives its dtype.
-    table = "a8w8" if found[2] == "CKGEMM" else PurePath(found[2]).name
+    table = "a8w8" if found[2] == "CKGEMM" else found[2].rpartition("/")[2]
     # A log mixes ops, so `--op` holds only for the lines that do not say.
     return gemm_problem(cells, table, Hints() if len(_ops_in_name(table.lower())) == 1 else hints)
 

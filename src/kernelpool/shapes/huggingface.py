@@ -169,12 +169,12 @@ def _stored_scheme(config: Members) -> str:
     if not config.has("quantization_config"):
         return "none"
     stored = config.object("quantization_config")
-    method = stored.text("quant_method", "unnamed")
+    method = stored.text("quant_algo", stored.text("quant_method", "unnamed"))  # the first is ModelOpt's
     if method == "fp8" and not stored.has("weight_block_size"):
         return "fp8 per tensor"
     if method == "fp8" and stored.wholes("weight_block_size") == [128, 128]:
         return "blockscale"
-    if method == "fbgemm_fp8":
+    if method in ("fbgemm_fp8", "fp8_per_channel_per_token"):
         return "fp8"
     if method == "mxfp4":
         return "a16w4 experts"

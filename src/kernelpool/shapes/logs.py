@@ -1,6 +1,5 @@
 """Logs, in which the lines that describe a problem lie among any others."""
 
-import hashlib
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -31,30 +30,41 @@ FORMATS = (
     Format("AITER", "[fused_moe] using", re.compile(r"default for \("), aiter.missed_moe),
     Format("TunableOp", "tunableop_", re.compile(r"(scaled)?gemm[a-z]{0,20}tunableop_"), blas.tunable_op),
 )
+_BY_MARK = tuple((form.mark, form) for form in FORMATS)
 
 
 def read_log(path: Path, lines: Iterator[str], hints: Hints, found: ShapeList) -> bool:
     """Whether any line was an entry."""
     # A log repeats its entries very many times, so each is read once, and its fate is kept under its hash.
-    causes: dict[bytes, str | None] = {}
+    causes: dict[int, str | None] = {}
+    for number, form, entry in _entries(lines):
+        if (key := hash(entry)) not in causes:
+            if len(causes) >= _REMEMBERED_ENTRIES:
+                causes.clear()
+            causes[key] = _add(f"{path}:{number}", form, entry, hints, found)
+        if cause := causes[key]:
+            found.skip(f"{path}:{number}", cause)
+    return bool(causes)
+
+
+def _entries(lines: Iterator[str]) -> Iterator[tuple[int, Format, str]]:
+    """Each with the number of its line, and without the timestamp or process id that would make it new."""
     numbered = enumerate(lines, start=1)
     for number, line in numbered:
         if not line.isascii():  # pasted text has no-break spaces, and some letters grow in lower case
             line = _NOT_ASCII.sub(" ", line)
         lower = line.lower()
-        for form in FORMATS:
-            if form.mark in lower and (start := form.start.search(lower)):
-                entry = line[start.start() :].rstrip()
-                while entry.endswith("\\") and len(entry) < MOST_ENTRY_CHARACTERS:  # as in a shell script
-                    entry = f"{entry[:-1]} {next(numbered, (0, ''))[1].rstrip()}"
-                if (key := hashlib.sha1(entry.encode(), usedforsecurity=False).digest()) not in causes:
-                    if len(causes) >= _REMEMBERED_ENTRIES:
-                        causes.clear()
-                    causes[key] = _add(f"{path}:{number}", form, entry, hints, found)
-                if cause := causes[key]:
-                    found.skip(f"{path}:{number}", cause)
+        for mark, form in _BY_MARK:
+            if mark in lower and (start := form.start.search(lower)):
                 break
-    return bool(causes)
+        else:
+            continue
+        entry = line[start.start() :].rstrip()
+        if line[0] == "{":  # a JSON record, in which the entry ends with its string
+            entry = entry.partition('"')[0].rstrip("\\")
+        while entry[-1] == "\\" and len(entry) < MOST_ENTRY_CHARACTERS:  # as in a shell script
+            entry = f"{entry[:-1]} {next(numbered, (0, ''))[1].rstrip()}"
+        yield number, form, entry
 
 
 def _add(place: str, form: Format, entry: str, hints: Hints, found: ShapeList) -> str | None:

@@ -68,7 +68,7 @@ def format_problems(problems: Iterable[Problem]) -> str:
 
 def _read_file(path: Path, hints: Hints, found: ShapeList) -> None:
     # What we read is ASCII, but a log's other lines, or a table's title, may hold any bytes.
-    with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
         rest = iter(functools.partial(file.readline, MOST_LINE_CHARACTERS), "")
         top = list(itertools.islice(rest, MOST_LINES_ABOVE_HEADER))
         if header := find_header(path, top, _is_header):
@@ -83,7 +83,7 @@ def _read_file(path: Path, hints: Hints, found: ShapeList) -> None:
                 is_cut = len(text) > MOST_JSON_CHARACTERS
                 complaint = f"JSON over {MOST_JSON_CHARACTERS >> 20} MiB" if is_cut else f"bad JSON: {error}"
             else:
-                if _read_document(str(path), document, hints, found):
+                if _read_document(str(path), _with_quantisation(path, document), hints, found):
                     return
         elif any("\0" in line for line in top[:1]):
             complaint = "not UTF-8 text; save it as UTF-8"
@@ -98,6 +98,19 @@ def _join(top: list[str], rest: Iterator[str]) -> str:
         top.append(line)
         size += len(line)
     return "".join(top)
+
+
+def _with_quantisation(path: Path, document: dict[str, Any]) -> dict[str, Any]:
+    """NVIDIA's ModelOpt leaves a model's config as it was, and says in a file beside it what it did."""
+    beside = path.with_name("hf_quant_config.json")
+    if document.get("quantization_config") or path.name != "config.json" or not beside.is_file():
+        return document
+    try:
+        with beside.open("rb") as file:
+            stored = json.loads(file.read(MOST_JSON_CHARACTERS))
+        return {**document, "quantization_config": stored.get("quantization", stored)}
+    except (ValueError, RecursionError, AttributeError) as error:
+        raise KernelpoolError(f"{beside}: bad JSON: {error}") from None
 
 
 def _read_document(place: str, document: dict[str, Any], hints: Hints, found: ShapeList) -> bool:
@@ -124,10 +137,11 @@ def _read_table(path: Path, header: Header, lines: Iterator[str], hints: Hints, 
         raise KernelpoolError(
             f"{path}: a table for AITER's gated delta rule (chunk_gdn), for which there is no op"
         )
+    is_own, is_moe, name = columns >= set(_OWN_COLUMNS), aiter.is_moe_table(columns), path.name
     for row in read_rows(path, header, lines):
-        if columns >= set(_OWN_COLUMNS):
+        if is_own:
             found.read(row.place, parse_problem, row.cells["op"], row.cells["sizes"])
-        elif aiter.is_moe_table(columns):
+        elif is_moe:
             found.read(row.place, aiter.moe_problem, row.cells)
         else:
-            found.read(row.place, aiter.gemm_problem, row.cells, path.name, hints)
+            found.read(row.place, aiter.gemm_problem, row.cells, name, hints)
