@@ -32,6 +32,7 @@ TRAPS = {
     ],
     "the group offset of a 1x1 filter": [
         Conv(n=2, c=48, h=5, k=72, r=1, g=3, bias=True),
+        Conv(n=2, c=48, h=9, k=72, r=1, g=3),
         Conv(n=1, c=8, h=5, k=8, r=1, g=8),
     ],
     "more padding than the filter needs": [
@@ -44,9 +45,22 @@ TRAPS = {
     ],
     "a partial channel tile": [
         Conv(n=1, c=72, h=6, k=72, r=3),
+        Conv(n=3, c=72, h=7, k=136, r=1, bias=True),
         Conv(n=1, c=40, h=6, k=40, r=5, g=40, bias=True),
         Conv(n=1, c=20, h=6, k=20, r=3, g=5),
         Conv(n=1, c=3, h=12, k=72, r=7, s=2, bias=True),
+    ],
+    "NCHW tiles that span images, at each vector width": [
+        Conv(n=3, c=40, h=h, w=w, k=24, r=1, g=g, layout="nchw", bias=True)
+        for h, w, g in ((4, 6, 1), (6, 6, 2), (5, 7, 1), (9, 1, 1))
+    ],
+    "channels that are padded by repacking": [
+        Conv(n=2, c=22, h=7, k=18, r=3, g=2, bias=True),
+        Conv(n=2, c=19, h=5, w=6, k=16, r=3, s=2, layout="nchw"),
+    ],
+    "few pixels and many terms, which are split": [
+        Conv(n=1, c=200, h=5, k=72, r=3, s=2, bias=True),
+        Conv(n=1, c=520, h=3, k=40, r=1, layout="nchw", bias=True),
     ],
     "images wider than a tile, and uneven padding": [
         Conv(n=2, c=8, h=5, w=150, k=8, r=3, d=2),

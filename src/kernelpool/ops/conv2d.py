@@ -186,16 +186,16 @@ def _backward(
 
 
 def _peers(problem: Conv) -> dict[str, Callable[..., Callable[[], Tensor]]]:
+    def as_given(*flat: Any) -> Callable[[], Tensor]:
+        return functools.partial(vendor.convolve_searched, *flat)
+
     def in_nchw(x: Tensor, w: Tensor, *rest: Any) -> Callable[[], Tensor]:
-        planar = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, w))
-        return functools.partial(vendor.convolve_searched, *planar, *rest)
+        return as_given(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, w)), *rest)
 
     if problem.layout == "nchw":
-        return {"torch-nchw": in_nchw}
-    return {
-        "cudnn-nhwc": lambda *flat: functools.partial(vendor.convolve_searched, *flat),
-        "torch-nchw": in_nchw,
-    }
+        return {"torch-nchw": as_given}
+    # Torch is faster on some grouped layers in NCHW, and a user may keep a whole model so.
+    return {"cudnn-nhwc": as_given, "torch-nchw": in_nchw}
 
 
 OP = Op(

@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, members
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.dense_kernel import TAP_BYTES, dense_wgmma
-from kernelpool.kernels.conv2d.relay import after_relaying
+from kernelpool.kernels.conv2d.repack import after_repacking
 from kernelpool.manifest import Manifest
 from kernelpool.manifest.expression import evaluate
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.target import Target
 
 _ALIGNMENT = 1024
+_COMPILER_BYTES = 512  # what Triton may keep in shared memory for its warp specialisation
 
 
 def _layout(places: int, staged: int, slots: int) -> dict[str, int]:
@@ -44,7 +45,9 @@ def _line(places: int | str, staged: int | str) -> dict[str, str]:
     return {"strips": strips, "width": width, "pitch": pitch, "height": height, "tiles": tiles}
 
 
-def kernel(dtype: str, places: int, staged: int, slots: int, planar: str = "", bias: int = 0) -> Manifest:
+def kernel(
+    dtype: str, places: int, staged: int, slots: int, planar: str = "", repack: str = "", bias: int = 0
+) -> Manifest:
     """A tile has `places`, and with its halo fits in `staged`. There are `slots` buffers for filter rows."""
     if places % 16 or staged % 128 or not 2 <= slots <= 8:
         raise ValueError("places, staged or slots is not one that the kernel has")
@@ -55,8 +58,8 @@ def kernel(dtype: str, places: int, staged: int, slots: int, planar: str = "", b
         *describe.NARROW,
     ]
     requires += ["g == 1", "c % 8 == 0", "k % 8 == 0", _has_room(places, staged)]
-    for letter, tensor in describe.LETTERS.items():
-        requires += describe.vectors(tensor, 1 if letter in planar else 8)
+    requires += describe.vectors("x", 1 if "x" in planar else 8) + describe.vectors("w", 8)
+    requires += describe.vectors("out", 1 if "y" in planar else 8)
     requires += [f"{line['tiles']} < 1 << 22"]
     args = describe.arguments(dtype, bias) + members("line", ints(wide=False, **line))
     tile = {"places": places, "staged": staged, "slots": slots} | _layout(places, staged, slots)
@@ -65,7 +68,7 @@ def kernel(dtype: str, places: int, staged: int, slots: int, planar: str = "", b
     shared = _ALIGNMENT + tile["end"]
     only = launch(dense_wgmma, grid, args, constants, shared=shared, dependent=True, maxnreg=168)
     manifest = Manifest(requires=tuple(requires), launches=(only,))
-    return after_relaying(manifest, dtype) if "w" in planar else manifest
+    return after_repacking(manifest, dtype, repack)
 
 
 def _has_room(places: int | str, staged: int | str) -> str:
@@ -77,18 +80,32 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         return
     if tuple(describe.filter_class(problem).values()) != (3, 3, 1, 1):
         return
+    planar = describe.planar(problem)
+    # Each 64 filters read x again, so with many it pays to make it channels-last first.
+    choices = ["xw", "w"] if problem.k > 128 else ["w", "xw"]
+    ways = dict.fromkeys("".join(letter for letter in choice if letter in planar) for choice in choices)
+    for repack in ways:
+        left = "".join(letter for letter in planar if letter not in repack)
+        for tile in _ranked_tiles(problem, target, "x" in left)[: 4 // len(ways)]:
+            yield describe.operand_class(problem) | tile | {"planar": left, "repack": repack}
+
+
+def _ranked_tiles(problem: Conv, target: Target, gathers: bool) -> list[Parameters]:
     call, costs = problem.values | problem.derived, {}
     has_room, tiles = _has_room("places", "staged"), _line("places", "staged")["tiles"]
-    common = describe.operand_class(problem) | {"planar": describe.planar(problem)}
     for places, staged in itertools.product(range(32, 257, 16), (128, 256, 384)):
         facts = call | {"places": places, "staged": staged}
         if evaluate(has_room, facts):
             # Under 128 places a product waits for its weights. Gathering a planar input is slower than both.
-            pace = max(places, 96 + places // 4, staged if problem.layout == "nchw" else 0)
+            pace = max(places, 96 + places // 4, staged if gathers else 0)
             costs[places, staged] = cdiv(evaluate(tiles, facts), target.cus) * (pace + 16 + staged // 32)
-    for places, staged in sorted(costs, key=costs.__getitem__)[:4]:
-        # Three slots hold all the weights for 64 channels. The compiler needs a few bytes too.
-        room = (target.shared_bytes - 512 - _ALIGNMENT - _layout(places, staged, 0)["end"]) // (
-            3 * TAP_BYTES.value
-        )
-        yield common | {"places": places, "staged": staged, "slots": 3 if problem.c <= 64 else min(room, 6)}
+    return [
+        {"places": places, "staged": staged, "slots": _slots(problem, target, places, staged)}
+        for places, staged in sorted(costs, key=costs.__getitem__)
+    ]
+
+
+def _slots(problem: Conv, target: Target, places: int, staged: int) -> int:
+    """Three hold all the weights for 64 channels."""
+    room = target.shared_bytes - _COMPILER_BYTES - _ALIGNMENT - _layout(places, staged, 0)["end"]
+    return 3 if problem.c <= 64 else min(room // (3 * TAP_BYTES.value), 6)

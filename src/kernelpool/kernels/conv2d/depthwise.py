@@ -11,8 +11,8 @@ import triton.language as tl
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.describe import Parameters, lanes_of, launch
 from kernelpool.kernels.conv2d import describe
-from kernelpool.kernels.conv2d.ahead import fetch_ahead
 from kernelpool.kernels.conv2d.pixels import inside, offset, source
+from kernelpool.kernels.conv2d.prefetch import fetch_ahead
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.target import Target
@@ -131,7 +131,7 @@ def kernel(
         "SPATIAL": spatial,
     }
     grid = [f"cdiv({patches} * (k // {v}), {_LANES})"]
-    args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead)
+    args = describe.arguments(dtype, bias) + describe.prefetch_arguments(grid, ahead)
     only = launch(direct_depthwise, grid, args, constants, warps=warps, dependent=bool(dependent))
     return Manifest(requires=tuple(requires), launches=(only,))
 

@@ -1,6 +1,7 @@
 """The arguments and conditions that all convolution kernels share."""
 
 import math
+from collections.abc import Sequence
 
 from kernelpool.kernels.common.describe import has_dependent_launch, ints, pointers, under_2gib
 from kernelpool.manifest import Arg
@@ -11,6 +12,10 @@ HALVES = ("bf16", "fp16")
 WIDEST_VECTOR = 8
 LETTERS = {"x": "x", "w": "w", "y": "out"}
 LARGEST_SHARE = 1 << 16
+ALL_AT_ONCE = 64  # a distance for `fetch_ahead` at which each block of a small grid asks for its own share
+POINTWISE = [
+    f"{axis}.taps == 1 and {axis}.stride == 1 and {axis}.before == 0" for axis in ("rows", "columns")
+]
 NARROW = under_2gib("x", "w", "out")
 _AXIS = ("size", "taps", "stride", "dilation", "before", "outputs")
 
@@ -25,14 +30,29 @@ def arguments(dtype: str, bias: int, wide: int = 0) -> list[Arg]:
     return tensors + ints(wide=bool(wide), **values)
 
 
-def ahead_arguments(grid: list[str], ahead: int) -> list[Arg]:
-    """For `fetch_ahead`, in blocks for each SM. With 0, or an input that has gaps, nothing is fetched."""
-    share = f"cdiv(x.span, 16 * ({') * ('.join(grid)})) * 16"
-    is_packed = "x.align % 16 == 0 and x.span == 2 * n * c * rows.size * columns.size and x.span < 1 << 30"
+def prefetch_arguments(grid: list[str], ahead: int, tensor: str = "x", name: str = "ahead") -> list[Arg]:
+    """For `fetch_ahead`, in blocks for each SM. With 0, or a tensor that has gaps, nothing is fetched."""
+    span, elements = f"{tensor}.span", " * ".join(f"{tensor}.size{axis}" for axis in range(4))
+    share = f"cdiv({span}, 16 * ({') * ('.join(grid)})) * 16"
+    is_packed = f"{tensor}.align % 16 == 0 and {span} == 2 * {elements} and {span} < 1 << 30"
     # Behind a condition, neither number gives the compiler a hint, so all distances share a binary.
     applies = f"{ahead} > 0 and {is_packed} and {share} <= {LARGEST_SHARE}"
-    sizes = {"share": share, "blocks": f"{ahead} * cus", "bytes": "x.span // 16 * 16"}
-    return [Arg(f"ahead.{name}", "i32", f"{size} if {applies} else 0") for name, size in sizes.items()]
+    sizes = {"share": share, "blocks": f"{ahead} * cus", "bytes": f"{span} // 16 * 16"}
+    return [Arg(f"{name}.{field}", "i32", f"{size} if {applies} else 0") for field, size in sizes.items()]
+
+
+def tensor_facts(tensor: str, sizes: Sequence[str], strides: Sequence[str]) -> dict[str, str]:
+    """Another shape for a tensor, as `restated` takes it."""
+    return {
+        f"{tensor}.{kind}{axis}": f"({value})" if " " in value else value
+        for kind, values in (("size", sizes), ("stride", strides))
+        for axis, value in enumerate(values)
+    }
+
+
+def reciprocal(divisor: str) -> str:
+    """`number * reciprocal >> 32` is the quotient, while `number * divisor` is under 2 ** 32."""
+    return f"(1 << 32) // {divisor} + 1"
 
 
 def operands(dtype: str, bias: int) -> list[str]:
@@ -45,6 +65,13 @@ def vectors(tensor: str, lanes: int) -> list[str]:
         return []
     steps = (f"{tensor}.stride{axis} % {lanes} == 0" for axis in range(3))
     return [f"{tensor}.align % {2 * lanes} == 0", f"{tensor}.stride3 == 1", *steps]
+
+
+def packed_pixels(tensor: str) -> str:
+    """Condition: one stride leads from each pixel to the next, across rows and images."""
+    return " and ".join(
+        f"{tensor}.stride{i} == {tensor}.size{i + 1} * {tensor}.stride{i + 1}" for i in (0, 1)
+    )
 
 
 def geometry(r: int, rw: int, s: int, sw: int, undilated: bool = True) -> list[str]:
@@ -69,6 +96,15 @@ def filter_class(problem: Conv) -> dict[str, int]:
     return {"r": problem.r, "rw": problem.columns.taps, "s": problem.s, "sw": problem.columns.stride}
 
 
+def has_one_tap(problem: Conv) -> bool:
+    """A 1x1 filter and no padding."""
+    return all(axis.taps == 1 and axis.before == 0 for axis in (problem.rows, problem.columns))
+
+
+def is_pointwise(problem: Conv) -> bool:
+    return has_one_tap(problem) and problem.s == problem.columns.stride == 1
+
+
 def input_lanes(problem: Conv, run: int) -> int:
     """The widest vector over runs of `run` input channels."""
     return math.gcd(run, WIDEST_VECTOR) if problem.layout == "nhwc" and not problem.sliced else 1
@@ -89,9 +125,10 @@ def planar(problem: Conv) -> str:
 
 
 def is_wide(problem: Conv) -> int:
-    """Whether offsets may need 64 bits. The margin is for a slice of a larger input."""
+    """Whether offsets, or a `reciprocal`, may need more bits. The margin is for a slice of a larger input."""
     image = problem.n * problem.c * problem.h * problem.columns.size
-    return int(max(image, problem.pixels * problem.k, problem.terms * problem.k) >= 1 << 28)
+    divided = problem.terms * max(problem.cg, problem.columns.taps)
+    return int(max(image, problem.pixels * problem.k, problem.terms * problem.k, divided >> 2) >= 1 << 28)
 
 
 def balanced(size: int, most: int) -> int:

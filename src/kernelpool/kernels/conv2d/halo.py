@@ -108,8 +108,8 @@ def kernel(
     constants |= {f"tile.planar_{letter}": letter in planar for letter in describe.LETTERS}
     wide = f"cdiv(columns.outputs, {tw})"
     grid = [f"cdiv(k, {8 * warps})", f"cdiv(rows.outputs, {th}) * {wide}", "n"]
-    args = describe.arguments(dtype, bias) + describe.ahead_arguments(grid, ahead)
-    args += ints("c") + ints(per_row=f"(1 << 32) // {wide} + 1", wide=True)
+    args = describe.arguments(dtype, bias) + describe.prefetch_arguments(grid, ahead)
+    args += ints("c") + ints(per_row=describe.reciprocal(wide), wide=True)
     if tma:
         requires += [HOPPER]
         requires += [

@@ -7,8 +7,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.conv2d import halo_moves, halo_sums, warp
-from kernelpool.kernels.conv2d.ahead import fetch_ahead
 from kernelpool.kernels.conv2d.pixels import store_one_by_one
+from kernelpool.kernels.conv2d.prefetch import fetch_ahead
 
 
 @gluon.jit

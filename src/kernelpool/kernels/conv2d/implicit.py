@@ -1,85 +1,27 @@
 """Implicit GEMM, for any convolution: output pixels by a group's filters, summed over taps and channels."""
 
+import itertools
+import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-import triton
-import triton.language as tl
-
-from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.describe import Parameters, cdiv, launch, next_pow2
+from kernelpool.kernels import HOPPER
+from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, members, next_pow2
+from kernelpool.kernels.common.matmul import cluster_sum
 from kernelpool.kernels.conv2d import describe
-from kernelpool.kernels.conv2d.ahead import fetch_ahead
-from kernelpool.kernels.conv2d.pixels import inside, locate, offset, source, store_sums
-from kernelpool.kernels.conv2d.relay import after_relaying
+from kernelpool.kernels.conv2d.implicit_kernel import implicit_gemm
+from kernelpool.kernels.conv2d.repack import after_repacking
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.target import Target
 
-_PACKED_PIXELS = "{0}.stride1 == {0}.size2 * {0}.stride2 and {0}.stride0 == {0}.size1 * {0}.stride1"
-
-
-@triton.jit
-def implicit_gemm(
-    x: tl.tensor,
-    w: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    xs: tl.tuple,
-    ws: tl.tuple,
-    ys: tl.tuple,
-    rows: tl.tuple,
-    columns: tl.tuple,
-    sizes: tl.tuple,
-    ahead: tl.tuple,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    POINTWISE: tl.constexpr,
-    DEPENDENT: tl.constexpr = False,
-) -> None:
-    # Blocks that read the same pixels are neighbours, so they meet in the cache.
-    block = tl.program_id(0).to(sizes.k.dtype)
-    across_group = tl.cdiv(sizes.kg, BN)
-    across_all = sizes.k // sizes.kg * across_group
-    group = block % across_all // across_group
-    pixel = block // across_all * BM + tl.arange(0, BM)
-    member = block % across_group * BN + tl.arange(0, BN)
-    is_pixel, is_channel = pixel < sizes.pixels, member < sizes.kg
-    channel = group * sizes.kg + member
-    if POINTWISE:
-        corner, written = pixel * xs.w, pixel * ys.w
-    else:
-        image, row, column = locate(pixel, rows, columns)
-        top, left = source(row, 0, rows), source(column, 0, columns)
-        corner, written = offset(xs, image, top, left), offset(ys, image, row, column)
-    corner += group * sizes.cg * xs.c
-    fetch_ahead(x, ahead, DEPENDENT)
-    wait_for_inputs(DEPENDENT)
-
-    sums = tl.zeros((BM, BN), tl.float32)
-    first, down, across = block * 0, block * 0, block * 0
-    for _ in range(rows.taps * columns.taps * tl.cdiv(sizes.cg, BK)):
-        depth = tl.multiple_of(first, BK) + tl.arange(0, BK)
-        is_depth, is_read = depth < sizes.cg, is_pixel
-        if not POINTWISE:
-            is_read &= inside(top + down * rows.dilation, rows) & inside(
-                left + across * columns.dilation, columns
-            )
-        tap = offset(xs, 0, down * rows.dilation, across * columns.dilation)
-        at = corner[:, None] + (tap + depth * xs.c)[None, :]
-        values = tl.load(x + at, is_read[:, None] & is_depth[None, :], other=0.0)
-        at = offset(ws, channel, down, across)[None, :] + depth[:, None] * ws.c
-        weights = tl.load(w + at, is_depth[:, None] & is_channel[None, :], other=0.0)
-        sums = tl.dot(values, weights, sums)
-        # Counters, since dividing the step would cost more than its loads.
-        first += BK
-        if not POINTWISE:
-            ends_tap = first >= sizes.cg
-            ends_line = ends_tap & (across + 1 == columns.taps)
-            first = tl.where(ends_tap, 0, first)
-            across = tl.where(ends_line, 0, across + ends_tap)
-            down += ends_line
-    store_sums(sums, bias, out + written, channel, is_channel, is_pixel, ys)
+_AREA = "rows.outputs * columns.outputs"
+# What a binary may assume of the filter. Only "pointwise" can read a planar input in vectors.
+_FORMS = {
+    "any": [],
+    "one_tap": [f"{axis}.taps == 1 and {axis}.before == 0" for axis in ("rows", "columns")],
+    "pointwise": describe.POINTWISE,
+}
 
 
 def kernel(
@@ -89,76 +31,194 @@ def kernel(
     bk: int,
     warps: int,
     stages: int,
+    split: int = 1,
+    form: str = "any",
+    planar: str = "",
+    repack: str = "",
     xv: int = 8,
+    wv: int = 8,
     yv: int = 8,
-    pointwise: int = 0,
-    relay: int = 0,
     bias: int = 0,
     wide: int = 0,
     ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
-    """`xv` and `yv` are the vector widths over input and output channels."""
-    requires = [*describe.operands(dtype, bias), f"cg % {xv} == 0", f"kg % {yv} == 0"]
-    requires += (
-        describe.vectors("x", xv) + describe.vectors("w", 1 if relay else xv) + describe.vectors("out", yv)
+    """A tile is `bm` pixels by `bn` filters, summed `bk` terms at a time by a cluster of `split` blocks.
+
+    `xv`, `wv` and `yv` are vector widths: over channels, or over pixels where `planar` has "x" or "y".
+    """
+    is_pointwise, planar_x, planar_y = form == "pointwise", "x" in planar, "y" in planar
+    requires = [*describe.operands(dtype, bias), *_FORMS[form], *([] if wide else describe.NARROW)]
+    requires += [f"cg % {wv} == 0", *describe.vectors("w", wv)]
+    if form == "any" and not wide:
+        requires += [f"(rows.taps * columns.taps * cg + {bk * split}) * max(cg, columns.taps) < 1 << 32"]
+    if planar_x:
+        requires += _planes("x", xv) if is_pointwise else []
+    else:
+        requires += [f"cg % {xv} == 0", *describe.vectors("x", xv)]
+        requires += [describe.packed_pixels("x")] if is_pointwise else []
+    if planar_y:
+        requires += _planes("out", yv)
+    else:
+        requires += [f"kg % {yv} == 0", *describe.vectors("out", yv)]
+        requires += [describe.packed_pixels("out")] if is_pointwise else []
+    shape = (bn, bm) if planar_y else (bm, bn)
+    if split > 1:
+        if not cluster_sum.suits(*shape, warps) or shape[0] % split:
+            raise ValueError("the tile is too small for a cluster")
+        requires += [HOPPER]
+
+    grid = [f"cdiv(pixels, {bm}) * g * cdiv(kg, {bn}) * {split}"]
+    args = describe.arguments(dtype, bias, wide) + ints(area=_AREA, wide=bool(wide))
+    reciprocals = {"cg": describe.reciprocal("cg"), "taps": describe.reciprocal("columns.taps")}
+    args += members("reciprocals", ints(wide=True, **reciprocals))
+    args += describe.prefetch_arguments(grid, 0 if "x" in repack else ahead)
+    args += describe.prefetch_arguments(grid, 0 if "w" in repack else describe.ALL_AT_ONCE, "w", "w_ahead")
+    tile = {"bm": bm, "bn": bn, "bk": bk, "split": split, "planar_x": planar_x, "planar_y": planar_y}
+    tile |= {"one_tap": form != "any", "pointwise": is_pointwise, "wide": bool(wide)}
+    tile["lanes"] = max(wv, 1 if planar_x else xv)
+    only = launch(
+        implicit_gemm,
+        grid,
+        args,
+        {f"tile.{name}": value for name, value in tile.items()},
+        warps=warps,
+        stages=stages,
+        dependent=bool(dependent),
+        cluster=[split] if split > 1 else (),
+        shared=cluster_sum.shared_bytes(*shape) if split > 1 else 0,
     )
-    requires += [] if wide else describe.NARROW
-    if pointwise:
-        requires += [*describe.geometry(1, 1, 1, 1), "rows.before + columns.before == 0"]
-        requires += map(_PACKED_PIXELS.format, ("x", "out"))
-    grid = [f"cdiv(pixels, {bm}) * g * cdiv(kg, {bn})"]
-    constants = {"BM": bm, "BN": bn, "BK": bk, "POINTWISE": bool(pointwise)}
-    args = describe.arguments(dtype, bias, wide) + describe.ahead_arguments(grid, ahead)
-    only = launch(implicit_gemm, grid, args, constants, warps=warps, stages=stages, dependent=bool(dependent))
-    manifest = Manifest(requires=tuple(requires), launches=(only,))
-    return after_relaying(manifest, dtype) if relay else manifest
+    return after_repacking(Manifest(requires=tuple(requires), launches=(only,)), dtype, repack)
+
+
+def _planes(tensor: str, lanes: int) -> list[str]:
+    """Conditions: each channel of an image is one run of pixels, which can be moved `lanes` at a time."""
+    multiples = (_AREA, "pixels", f"{tensor}.stride0", f"{tensor}.stride3")
+    return [
+        f"{tensor}.size2 == 1 or {tensor}.stride2 == 1",
+        f"{tensor}.size1 == 1 or {tensor}.stride1 == {tensor}.size2",
+        f"{tensor}.align % {2 * lanes} == 0",
+        *(f"{size} % {lanes} == 0" for size in multiples),
+    ]
+
+
+class Tile(NamedTuple):
+    bm: int
+    bn: int
+    bk: int
+    warps: int
+    stages: int
+    split: int = 1
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     if problem.dtype not in describe.HALVES:
         return
-    xv = describe.input_lanes(problem, problem.cg)
-    is_pointwise = problem.rows[1:] == problem.columns[1:] == (1, 1, 1, 0, 0) and xv > 1
-    common = describe.operand_class(problem) | {
-        "xv": xv,
-        "relay": int(problem.mixed and xv > 1),
-        "yv": describe.output_lanes(problem, problem.kg),
-        "pointwise": int(is_pointwise),
-        "wide": describe.is_wide(problem),
-    }
-    aheads = ((3, 64) if problem.kg > problem.cg else (64, 0)) if is_pointwise else (0,)
-    tiles = sorted(_tiles(problem, target, xv), key=lambda tile: _cost(problem, target, *tile[:2]))
-    # Where another family is made for the problem, this one is only its safety net.
-    for bm, bn, bk, stages in tiles[: None if problem.cg >= 16 else 1]:
-        warps = 8 if bm * bn > 128 * 64 else 4
-        tile = {
-            "bm": bm,
-            "bn": bn,
-            "bk": bk,
-            "warps": warps,
-            "stages": min(stages + (bk < 64 and target.arch == "sm_90"), cdiv(problem.terms, bk) + 1),
-        }
-        for start in describe.launch_classes(problem, target, *aheads):
-            yield common | tile | start
+    for access in _accesses(problem):
+        tiles = _tiles(problem, target, access)
+        # Where another family is made for the problem, this one is only its safety net.
+        for tile in tiles[: None if problem.cg >= 16 else 1]:
+            ahead = 3 if problem.kg > problem.cg and problem.traffic > 16 << 20 else describe.ALL_AT_ONCE
+            for start in describe.launch_classes(problem, target, ahead):
+                yield describe.operand_class(problem) | access | tile._asdict() | start
 
 
-def _tiles(problem: Conv, target: Target, lanes: int) -> list[tuple[int, int, int, int]]:
-    widest = max(next_pow2(problem.kg), 16)
-    depth = next(
-        bk for bk in (64, 32, 16) if cdiv(problem.cg, bk) * bk <= max(problem.cg * 1.25, 16) or bk == 16
+def _accesses(problem: Conv) -> list[Parameters]:
+    """The ways to reach the tensors: as they are, or after repacking those that have no vectors."""
+    planar, wide = describe.planar(problem), describe.is_wide(problem)
+    pixel_lanes = math.gcd(problem.rows.outputs * problem.columns.outputs, describe.WIDEST_VECTOR)
+    channel_lanes = math.gcd(problem.cg, describe.WIDEST_VECTOR)
+    is_pointwise, one_tap = describe.is_pointwise(problem), describe.has_one_tap(problem)
+    output = (
+        {"planar": "y", "yv": pixel_lanes}
+        if "y" in planar
+        else {"planar": "", "yv": describe.output_lanes(problem, problem.kg)}
     )
-    if lanes < 4:  # each element has an address of its own, in registers
-        return [(64, min(widest, 64), min(depth, 32), 2)]
+    direct = output | {"xv": describe.input_lanes(problem, problem.cg), "wide": wide}
+    direct["wv"] = 1 if "w" in planar else channel_lanes
+    direct["form"] = "pointwise" if is_pointwise and not problem.sliced else "one_tap" if one_tap else "any"
+    if direct["form"] == "one_tap" and direct["xv"] == 8:
+        direct["form"] = "any"
+    if problem.layout == "nchw" and one_tap:
+        direct |= {
+            "planar": f"x{output['planar']}",
+            "xv": pixel_lanes if direct["form"] == "pointwise" else 1,
+        }
+    repack = "xw" if channel_lanes < 8 else planar.removesuffix("y")
+    if not repack or wide or problem.cg < 8:
+        return [direct]
+    repacked = output | {"repack": repack, "form": "pointwise" if is_pointwise else "any"}
+    if not one_tap:
+        return [repacked]
+    return [direct] if min(direct["xv"], direct["wv"]) >= 4 else [direct, repacked]
+
+
+def _tiles(problem: Conv, target: Target, access: Parameters) -> list[Tile]:
+    lanes = min(access.get("xv", 8), access.get("wv", 8))
+    widest = max(next_pow2(problem.kg), 16)
+    deepest = max(next_pow2(problem.terms), 16)
     if target.arch != "sm_90":
-        shapes = [(128, 128, 2), (128, 64, 2), (64, 64, 2), (64, 32, 2)]
-        depth = min(depth, 32) if target.shared_bytes < 128 << 10 else depth
+        if lanes < 4:  # each element has an address of its own, in registers
+            return [Tile(64, min(widest, 64), min(deepest, 32), 4, 2)]
+        bk = min(deepest, 32 if target.shared_bytes < 128 << 10 else 64)
+        shapes = dict.fromkeys(
+            (bm, min(bn, widest)) for bm, bn in ((128, 128), (128, 64), (64, 64), (64, 32))
+        )
+        tiles = [Tile(bm, bn, bk, 8 if bm * bn > 128 * 64 else 4, 2) for bm, bn in shapes]
+        return sorted(tiles, key=lambda tile: _loads(problem, target, tile))
+    found = []
+    if lanes < 4:
+        shapes = [
+            (64, 64, 32, 4, 4),
+            (64, 64, 128, 8, 3),
+            (64, 128, 64, 8, 3),
+            (128, 64, 64, 8, 3),
+            (128, 128, 32, 8, 3),
+            (32, 64, 128, 4, 3) if "y" in access["planar"] else (64, 32, 64, 4, 3),
+        ]
     else:
-        shapes = [(128, 64, 3), (64, 128, 4), (128, 128, 3), (128, 128, 5), (64, 64, 4)]
-    return list(dict.fromkeys((bm, min(bn, widest), depth, stages) for bm, bn, stages in shapes))
+        shapes = [
+            (64, 64, 64, 4, 4),
+            (64, 64, 128, 4, 4),
+            (128, 64, 64, 4, 3),
+            (64, 128, 64, 4, 4),
+            (128, 128, 64, 8, 3),
+            (128, 128, 64, 8, 5),
+            (128, 128, 32, 4, 4),
+            (128, 256, 64, 8, 4),
+        ]
+    for (bm, bn, bk, warps, stages), split in itertools.product(shapes, (1, 2, 4, 8)):
+        bn, bk = min(bn, max(widest, 32)), min(bk, max(deepest, 32))
+        steps, blocks = (
+            cdiv(problem.terms, bk * split),
+            cdiv(problem.pixels, bm) * cdiv(problem.kg, bn) * problem.g,
+        )
+        if split > 1 and (
+            blocks * split > 2 * target.cus
+            or problem.terms < bk * split
+            or stages == 5
+            or bn > 128
+            or (bk == 32)
+        ):
+            continue
+        if split in (2, 4) and blocks * split * 4 <= target.cus and problem.terms >= 2 * bk * split:
+            continue
+        if (bm * bn > 128 * 64 and blocks * split < target.cus // 3) or (bn == 256 and problem.terms < 512):
+            continue
+        if bm * bn <= 64 * 64 and bk == 128 and blocks > 4 * target.cus and steps > 1:
+            continue
+        stages = 2 if steps == 1 else min(stages, 3) if bk == 128 and blocks * split > target.cus else stages
+        found.append(Tile(bm, bn, bk, 4 if bm * bn <= 64 * 32 else warps, stages, split))
+    return sorted(dict.fromkeys(found), key=lambda tile: _loads(problem, target, tile))[
+        : 6 if access.get("repack") and access["form"] != "any" else 9
+    ]
 
 
-def _cost(problem: Conv, target: Target, bm: int, bn: int) -> int:
+def _loads(problem: Conv, target: Target, tile: Tile) -> int:
     """What the busiest CU loads."""
-    blocks = cdiv(problem.pixels, bm) * cdiv(problem.kg, bn) * problem.g
-    return cdiv(blocks, target.cus) * (bm + bn)
+    blocks = cdiv(problem.pixels, tile.bm) * cdiv(problem.kg, tile.bn) * problem.g * tile.split
+    return (
+        cdiv(blocks, target.cus)
+        * (tile.bm + tile.bn)
+        * (cdiv(problem.terms, tile.bk * tile.split) * tile.bk + 192 * (tile.split > 1))
+    )

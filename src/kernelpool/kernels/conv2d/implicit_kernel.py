@@ -1,0 +1,144 @@
+"""The kernel of `implicit.py`. A *term* counts through a filter's taps and, within each, its channels."""
+
+import triton
+import triton.language as tl
+
+from kernelpool.kernels.common.dependent import wait_for_inputs
+from kernelpool.kernels.common.matmul import cluster_sum
+from kernelpool.kernels.conv2d.pixels import locate, offset, source
+from kernelpool.kernels.conv2d.prefetch import fetch_ahead
+
+
+@triton.jit
+def implicit_gemm(
+    x: tl.tensor,
+    w: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    xs: tl.tuple,
+    ws: tl.tuple,
+    ys: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    sizes: tl.tuple,
+    area: tl.tensor,  # the pixels of one output image
+    reciprocals: tl.tuple,
+    ahead: tl.tuple,
+    w_ahead: tl.tuple,
+    tile: tl.tuple,
+    DEPENDENT: tl.constexpr = False,
+) -> None:
+    if tile.split > 1:
+        barrier = cluster_sum.join(tile.bm * tile.bn)
+    fetch_ahead(w, w_ahead, DEPENDENT)
+    fetch_ahead(x, ahead, DEPENDENT)
+    # Blocks that read the same pixels are neighbours, so they meet in the cache.
+    block, part = (tl.program_id(0) // tile.split).to(sizes.k.dtype), tl.program_id(0) % tile.split
+    across_group = tl.cdiv(sizes.kg, tile.bn)
+    across_all = sizes.k // sizes.kg * across_group
+    group = block % across_all // across_group
+    first_pixel, first_filter = block // across_all * tile.bm, block % across_group * tile.bn
+
+    # Triton gives adjacent threads the last axis, so pixels take it wherever they are adjacent in memory.
+    pixel = _along(first_pixel, tile.bm, tile.planar_x)
+    if tile.pointwise:
+        corner = _packed_offset(pixel, xs, area, tile.planar_x)
+    else:
+        image, row, column = locate(pixel, rows, columns)
+        top, left = source(row, 0, rows), source(column, 0, columns)
+        corner = offset(xs, image, top, left)
+    corner += group * sizes.cg * xs.c
+    member = _along(first_filter, tile.bn, False)
+    filters = w + (group * sizes.kg + member) * ws.k
+    terms = rows.taps * columns.taps * sizes.cg
+    share = tl.cdiv(terms, tile.bk * tile.split) * tile.bk
+    wait_for_inputs(DEPENDENT)
+
+    written_pixel, written_member = _outputs(first_pixel, first_filter, part, tile)
+    channel = group * sizes.kg + written_member
+    if bias is not None:
+        biases = tl.load(bias + channel, written_member < sizes.kg)
+    sums = tl.zeros((tile.bn, tile.bm) if tile.planar_y else (tile.bm, tile.bn), tl.float32)
+    for done in range(0, share, tile.bk):
+        first = tl.multiple_of(part * share + done, tile.bk)
+        term = _along(first, tile.bk, not tile.planar_x)
+        down, across, depth = _take_apart(term, columns, sizes, reciprocals, tile)
+        if tile.one_tap:
+            is_read = (pixel < sizes.pixels) & (term < terms)
+        else:
+            # One comparison, since the compiler packs and unpacks several. No margin may be negative.
+            margins = (sizes.pixels - 1 - pixel) | (rows.taps - 1 - down)
+            down, across = down * rows.dilation, across * columns.dilation
+            is_read = (margins | _margins(top, down, rows) | _margins(left, across, columns)) >= 0
+        values = tl.load(x + (corner + (offset(xs, 0, down, across) + depth * xs.c)), is_read, other=0.0)
+        values = values if tile.planar_x == tile.planar_y else values.T
+
+        term = _along(first, tile.bk, True)
+        down, across, depth = _take_apart(term, columns, sizes, reciprocals, tile)
+        is_weight = (member < sizes.kg) & (term < terms)
+        weights = tl.load(filters + (offset(ws, 0, down, across) + depth * ws.c), is_weight, other=0.0)
+        sums = tl.dot(weights, values, sums) if tile.planar_y else tl.dot(values, weights.T, sums)
+
+    if tile.split > 1:
+        sums = cluster_sum.total(sums, barrier, part, tile.split)
+    if bias is not None:
+        sums += biases.to(tl.float32)
+    if tile.pointwise or tile.planar_y:
+        written = _packed_offset(written_pixel, ys, area, tile.planar_y)
+    else:
+        image, row, column = locate(written_pixel, rows, columns)
+        written = offset(ys, image, row, column)
+    is_written = (written_pixel < sizes.pixels) & (written_member < sizes.kg)
+    tl.store(out + (written + channel * ys.c), sums.to(out.dtype.element_ty), is_written)
+
+
+@triton.jit
+def _along(first: tl.tensor, COUNT: tl.constexpr, IS_LAST_AXIS: tl.constexpr) -> tl.tensor:
+    return tl.expand_dims(first + tl.arange(0, COUNT), 0 if IS_LAST_AXIS else 1)
+
+
+@triton.jit
+def _packed_offset(pixel: tl.tensor, steps: tl.tuple, area: tl.tensor, IS_PLANAR: tl.constexpr) -> tl.tensor:
+    return pixel // area * steps.n + pixel % area if IS_PLANAR else pixel * steps.w
+
+
+@triton.jit
+def _take_apart(
+    term: tl.tensor, columns: tl.tuple, sizes: tl.tuple, reciprocals: tl.tuple, tile: tl.tuple
+) -> tl.tuple:
+    """A term's filter row, filter column and channel."""
+    if tile.one_tap:
+        return 0, 0, term
+    else:
+        # Rounded down to show the compiler that a vector's terms share their tap.
+        tap = _quotient(term // tile.lanes * tile.lanes, sizes.cg, reciprocals.cg, tile.wide)
+        down = _quotient(tap, columns.taps, reciprocals.taps, tile.wide)
+        return down, tap - down * columns.taps, term - tap * sizes.cg
+
+
+@triton.jit
+def _quotient(
+    number: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor, IS_WIDE: tl.constexpr
+) -> tl.tensor:
+    """Dividing costs a step more than its loads do, so only a kernel with 64-bit sizes does it."""
+    if IS_WIDE:
+        return number // divisor
+    else:
+        return (number.to(tl.uint32) * reciprocal >> 32).to(tl.int32)
+
+
+@triton.jit
+def _margins(start: tl.tensor, step: tl.tensor, axis: tl.tuple) -> tl.tensor:
+    """Negative where `start + step` is outside the image."""
+    return (start + step) | (axis.size - 1 - start - step)
+
+
+@triton.jit
+def _outputs(first_pixel: tl.tensor, first_filter: tl.tensor, part: tl.tensor, tile: tl.tuple) -> tl.tuple:
+    """The pixels and filters that a block writes. The parts of a split share out the first axis."""
+    if tile.planar_y:
+        FILTERS: tl.constexpr = tile.bn // tile.split
+        return _along(first_pixel, tile.bm, True), _along(first_filter + part * FILTERS, FILTERS, False)
+    else:
+        PIXELS: tl.constexpr = tile.bm // tile.split
+        return _along(first_pixel + part * PIXELS, PIXELS, False), _along(first_filter, tile.bn, True)

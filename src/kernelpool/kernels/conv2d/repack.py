@@ -1,0 +1,98 @@
+"""A first launch that copies x, w or both to channels-last workspaces, each group padded to 8 channels."""
+
+import dataclasses
+
+import triton
+import triton.language as tl
+
+from kernelpool.kernels.common.dependent import wait_for_inputs
+from kernelpool.kernels.common.describe import ints, launch, members, under_2gib
+from kernelpool.kernels.common.restating import restated
+from kernelpool.kernels.conv2d import describe
+from kernelpool.kernels.conv2d.pixels import offset
+from kernelpool.kernels.conv2d.prefetch import fetch_ahead
+from kernelpool.manifest import Arg, Manifest, Workspace
+
+CHUNKS = tl.constexpr(256)  # of 8 channels, one for each thread of a block
+# Adjacent threads take so many pixels, and then the next chunk, so that in either layout a warp reads and
+# writes whole 32-byte sectors.
+RUN = tl.constexpr(16)
+_PADDED = "(cdiv(cg, 8) * 8)"
+_GROUPS = {"x": "g", "w": "1"}
+
+
+@triton.jit
+def repack_operands(
+    x: tl.tuple, w: tl.tuple, cg: tl.tensor, ahead: tl.tuple, DEPENDENT: tl.constexpr = False
+) -> None:
+    block = tl.program_id(0)
+    fetch_ahead(w.source if x is None else x.source, ahead, DEPENDENT)
+    wait_for_inputs(DEPENDENT)
+    if x is not None:
+        _copy(x, cg, block)
+        block -= x.blocks
+    if w is not None:
+        _copy(w, cg, block)
+
+
+@triton.jit
+def _copy(tensor: tl.tuple, cg: tl.tensor, block: tl.tensor) -> None:
+    if block >= 0 and block < tensor.blocks:
+        item = (block * CHUNKS + tl.arange(0, CHUNKS)).to(tl.uint32)[:, None]
+        in_group = tl.cdiv(cg, 8)
+        in_pixel = in_group * tensor.groups
+        pixel, chunk = (
+            item // RUN // in_pixel.to(tl.uint32) * RUN + item % RUN,
+            item // RUN % in_pixel.to(tl.uint32),
+        )
+        pixel, chunk = pixel.to(tl.int32), chunk.to(tl.int32)
+        line, lane = pixel // tensor.width, tl.arange(0, 8)[None, :]
+        member, is_pixel = chunk % in_group * 8 + lane, pixel < tensor.pixels
+        at = offset(tensor, line // tensor.height, line % tensor.height, pixel % tensor.width)
+        at += (chunk // in_group * cg + member) * tensor.c
+        values = tl.load(tensor.source + at, is_pixel & (member < cg), other=0.0)
+        tl.store(tensor.target + ((pixel * in_pixel + chunk) * 8 + lane), values, is_pixel)
+
+
+def after_repacking(manifest: Manifest, dtype: str, tensors: str) -> Manifest:
+    """The same kernel, for `tensors` of any strides. With "xw", groups may also be of any width."""
+    if not tensors:
+        return manifest
+    if tensors not in ("x", "w", "xw"):
+        raise ValueError("only x and w can be repacked")
+    meanings = {"cg": _PADDED} if tensors == "xw" else {}
+    requires = under_2gib(*tensors) + ([] if tensors == "xw" else ["cg % 8 == 0"])
+    args, blocks, workspace = ints("cg"), [], []
+    for name in tensors:
+        outer, height, width = (f"{name}.size{axis}" for axis in range(3))
+        pixels, channels = f"{outer} * {height} * {width}", f"{_GROUPS[name]} * {_PADDED}"
+        copy = Workspace(f"packed_{name}", f"2 * {pixels} * {channels}")
+        strides = (f"{height} * {width} * {channels}", f"{width} * {channels}", channels, "1")
+        meanings |= describe.tensor_facts(name, (outer, height, width, channels), strides)
+        meanings |= {name: copy.name, f"{name}.align": "16", f"{name}.span": f"({copy.bytes})"}
+        blocks += [f"cdiv(cdiv({pixels}, {RUN.value}) * {channels}, {8 * CHUNKS.value // RUN.value})"]
+        steps = {axis: f"{name}.stride{place}" for place, axis in enumerate("nhwc")}
+        sizes = ints(
+            wide=False,
+            **steps,
+            height=height,
+            width=width,
+            pixels=pixels,
+            groups=_GROUPS[name],
+            blocks=blocks[-1],
+        )
+        args += members(
+            name, [*sizes, Arg("source", f"*{dtype}", name), Arg("target", f"*{dtype}", copy.name)]
+        )
+        requires += [f"{copy.bytes} < 1 << 30"]
+        workspace += [copy]
+    grid, dependent = [" + ".join(blocks)], manifest.launches[0].dependent
+    args += describe.prefetch_arguments(grid, describe.ALL_AT_ONCE, tensors[0])
+    first = launch(repack_operands, grid, args, {}, warps=8, dependent=dependent)
+    main = restated(manifest, meanings)
+    return dataclasses.replace(
+        main,
+        requires=(*main.requires, *requires),
+        launches=(first, *main.launches),
+        workspace=(*workspace, *main.workspace),
+    )
