@@ -13,9 +13,8 @@ WIDEST_VECTOR = 8
 LETTERS = {"x": "x", "w": "w", "y": "out"}
 LARGEST_SHARE = 1 << 16
 ALL_AT_ONCE = 64  # a distance for `fetch_ahead` at which each block of a small grid asks for its own share
-POINTWISE = [
-    f"{axis}.taps == 1 and {axis}.stride == 1 and {axis}.before == 0" for axis in ("rows", "columns")
-]
+ONE_TAP = ("rows.taps == 1 and columns.taps == 1", "rows.before == 0 and columns.before == 0")
+POINTWISE = (*ONE_TAP, "rows.stride == 1 and columns.stride == 1")
 NARROW = under_2gib("x", "w", "out")
 _AXIS = ("size", "taps", "stride", "dilation", "before", "outputs")
 

@@ -17,11 +17,7 @@ from kernelpool.target import Target
 
 _AREA = "rows.outputs * columns.outputs"
 # What a binary may assume of the filter. Only "pointwise" can read a planar input in vectors.
-_FORMS = {
-    "any": [],
-    "one_tap": [f"{axis}.taps == 1 and {axis}.before == 0" for axis in ("rows", "columns")],
-    "pointwise": describe.POINTWISE,
-}
+_FORMS = {"any": (), "one_tap": describe.ONE_TAP, "pointwise": describe.POINTWISE}
 
 
 def kernel(
