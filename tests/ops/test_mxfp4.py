@@ -14,7 +14,7 @@ from kernelpool.runtime.device import device_at
 from kernelpool.runtime.settings import local
 from kernelpool.tuner.gate import Gate
 
-GPU_FAMILIES = ["skinny", "hopper", "tiled"]
+GPU_FAMILIES = ["skinny", "hopper", "persistent", "tiled"]
 
 
 def decoded(data, scale):
@@ -46,7 +46,7 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected.to(found.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def check_shapes(place, cases, margins):
+def check_shapes(place, cases, margins, out_dtype=torch.float32):
     torch.manual_seed(0)
     for index, (m, n, k) in enumerate(cases):
         margin, dtype = margins[index % len(margins)], torch.float16 if index % 3 == 2 else torch.bfloat16
@@ -60,7 +60,7 @@ def check_shapes(place, cases, margins):
         assert out._base.isnan().sum() == out._base.numel() - out.numel()
         x, x_scale = operand(m, k, place=place)
         found = kp.gemm_a4w4(
-            surrounded(x, *margin), w, surrounded(x_scale, 2, 1), w_scale, out_dtype=torch.float32
+            surrounded(x, *margin), w, surrounded(x_scale, 2, 1), w_scale, out_dtype=out_dtype
         )
         assert_same(found, decoded(x, x_scale) @ weights)
 
@@ -112,16 +112,34 @@ def forced(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", GPU_FAMILIES)
 def test_each_family_on_awkward_shapes(family):
-    rows = (1, 7, 3, 8) if family == "skinny" else (1, 33, 7, 300)
+    rows = {"skinny": (1, 7, 3, 8), "persistent": (33, 70, 1000, 2300)}.get(family, (1, 33, 7, 300))
+    is_by_tma = family == "persistent"
+    columns = (8, 264, 4104, 5200) if is_by_tma else (1, 264, 101, 520)
+    cases = zip(rows, columns, (32, 2880, 1184, 4128), strict=True)
     with forced(family):
-        check_shapes("cuda", zip(rows, (1, 264, 101, 520), (32, 2880, 1184, 4128), strict=True), [(16, 16)])
+        check_shapes("cuda", cases, [(16, 16)], torch.bfloat16 if is_by_tma else torch.float32)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", GPU_FAMILIES)
 def test_each_family_on_every_code_and_scale(family):
     with forced(family):
-        check_every_code_and_scale("cuda")
+        check_every_code_and_scale("cuda", 8 if family == "skinny" else 40)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", GPU_FAMILIES)
+def test_fp16_x_meets_scales_far_apart_within_a_row(family):
+    """Each group of w has any scale from 2^-25 to 2^15, or 2^-127, and x makes up for it."""
+    torch.manual_seed(0)
+    m, n, groups = 8 if family == "skinny" else 40, 136, 23
+    w, w_scale = operand(n, 32 * groups, place="cuda")
+    exponents = torch.randint(-24, 15, (groups,), device="cuda")
+    x = integers(m, groups, 32, place="cuda", dtype=torch.float32) * 2.0 ** (-10.0 - exponents)[:, None]
+    x, w_scale = x.flatten(1).half(), (w_scale + exponents).to(torch.uint8)
+    w_scale[::3, ::4] = 0
+    with forced(family):
+        assert_same(kp.gemm_a16w4(x, w, w_scale), x.double() @ decoded(w, w_scale).T)
 
 
 @pytest.mark.gpu
@@ -141,7 +159,7 @@ def test_every_kernel_passes_the_gate(sizes):
 def test_weights_past_2_to_the_31_bytes(family):
     n, k = (1 << 18) + 64, 1 << 14
     w, w_scale = operand(n, k, place="cuda")
-    x = integers(2, k, place="cuda")
+    x = integers(2 if family == "skinny" else 40, k, place="cuda")
     with forced(family):
         assert_same(kp.gemm_a16w4(x, w, w_scale)[:, -80:], x.double() @ decoded(w[-80:], w_scale[-80:]).T)
 

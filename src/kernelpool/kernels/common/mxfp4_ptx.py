@@ -7,14 +7,23 @@ The "paired" layout stores neighbours there. With plain data, a kernel reorders 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-# Each code's sign goes to bit 15 of a bf16, and its other three bits to bits 8 to 6.
-_SPREAD = gl.constexpr("""{ .reg .b32 a, b, c, d;
+# Each code's sign goes to bit 15 of a half, and its other three bits straddle the foot of the exponent.
+# lop3 with 0xE4 takes its first operand where the third has ones, and its second elsewhere.
+_SPREAD_BF16 = gl.constexpr("""{ .reg .b32 a, b, c, d;
 shl.b32 a, $4, 2; shl.b32 b, $4, 8; lop3.b32 a, a, b, 0x01DC01DC, 0xE4; shl.b32 b, a, 4;
 shr.u32 c, $4, 6; lop3.b32 c, c, $4, 0x01DC01DC, 0xE4; shl.b32 d, c, 4;
 and.b32 $0, b, 0x81C081C0; and.b32 $1, a, 0x81C081C0;
 and.b32 $2, d, 0x81C081C0; and.b32 $3, c, 0x81C081C0; }""")
-_TIMES = gl.constexpr("{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }")
-_LIFT = gl.constexpr(0x7E807E80)  # 2^126
+_SPREAD_FP16 = gl.constexpr("""{ .reg .b32 a, b, c, d;
+shl.b32 a, $4, 1; shl.b32 b, $4, 4; lop3.b32 a, a, b, 0x0E0E0E0E, 0xE4; shl.b32 b, a, 8;
+shr.u32 c, $4, 3; lop3.b32 c, c, $4, 0x0E0E0E0E, 0xE4; shl.b32 d, c, 8;
+and.b32 $0, b, 0x8E008E00; and.b32 $1, d, 0x8E008E00;
+and.b32 $2, a, 0x8E008E00; and.b32 $3, c, 0x8E008E00; }""")
+# The bytes that $5 selects, in the order 0, 2, 1, 3; then nibbles 1 and 3 change places with 4 and 6.
+_PAIR = gl.constexpr("""{ .reg .b32 a, b, c;
+prmt.b32 a, $1, $3, $5; prmt.b32 b, $2, $4, $5; prmt.b32 a, a, b, 0x5410;
+shl.b32 b, a, 12; shr.u32 c, a, 12;
+lop3.b32 a, b, a, 0x0F0F0000, 0xE4; lop3.b32 $0, c, a, 0x0000F0F0, 0xE4; }""")
 
 
 @gluon.jit
@@ -25,25 +34,48 @@ def factors_of(scales: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _times(pairs: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(_TIMES, "=r,r,r", [pairs, factors], gl.int32, is_pure=True, pack=1)
+def paired_word(group: gl.tuple, index: gl.tensor) -> gl.tensor:
+    """From the four words of a plain group, the one that the "paired" layout has at that index."""
+    args = group[0], group[1], group[2], group[3], 0x40 + 0x11 * index
+    return gl.inline_asm_elementwise(_PAIR, "=r,r,r,r,r,r", args, gl.int32, True, 1)
+
+
+@gluon.jit
+def spread(words: gl.tensor, FP16: gl.constexpr = False) -> gl.tuple:
+    """Four pairs of bf16 or fp16, which read as the codes' values over the factor that `lift` supplies."""
+    text: gl.constexpr = _SPREAD_FP16 if FP16 else _SPREAD_BF16
+    return gl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", [words], (gl.int32,) * 4, is_pure=True, pack=1)
+
+
+@gluon.constexpr_function
+def _product_text(factors: str, is_fp16: bool) -> str:
+    product = f"fma.rn.{'f16x2' if is_fp16 else 'bf16x2'} $0, $1, by, zero;"
+    return f"{{ .reg .b32 by, zero; mov.b32 by, {factors}; mov.b32 zero, 0x80008000; {product} }}"
+
+
+@gluon.jit
+def lift(pairs: gl.tensor, FP16: gl.constexpr = False) -> gl.tensor:
+    """Times 2^126, or for fp16 2^14."""
+    text: gl.constexpr = _product_text("0x74007400" if FP16 else "0x7E807E80", FP16)
+    return gl.inline_asm_elementwise(text, "=r,r", [pairs], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def times(pairs: gl.tensor, factors: gl.tensor, FP16: gl.constexpr = False) -> gl.tensor:
+    text: gl.constexpr = _product_text("$2", FP16)
+    return gl.inline_asm_elementwise(text, "=r,r,r", [pairs, factors], gl.int32, is_pure=True, pack=1)
 
 
 @gluon.jit
 def scaled_pairs(words: gl.tensor, factors: gl.tensor, LIFTED: gl.constexpr = False) -> gl.tensor:
     """int32 words to [..., 2, 2] pairs of bf16, given each word's `factors_of`.
 
-    The spread bits read as the value over 2^126. LIFTED factors include that 2^126, which saves a product
-    and fits bf16 only for scales up to 2.
+    LIFTED factors include the 2^126 of `lift`, which saves a product and fits bf16 only for scales up to 2.
     """
-    spread = gl.inline_asm_elementwise(
-        _SPREAD, "=r,=r,=r,=r,r", [words], (gl.int32,) * 4, is_pure=True, pack=1
-    )
-    pairs = gl.join(gl.join(spread[0], spread[2]), gl.join(spread[1], spread[3]))
-    if not LIFTED:
-        pairs = _times(pairs, gl.full_like(pairs, _LIFT))
+    first, second, third, fourth = spread(words)
+    pairs = gl.join(gl.join(first, third), gl.join(second, fourth))
     twice = gl.join(factors, factors)
-    return _times(pairs, gl.join(twice, twice))
+    return times(pairs if LIFTED else lift(pairs), gl.join(twice, twice))
 
 
 @gluon.jit

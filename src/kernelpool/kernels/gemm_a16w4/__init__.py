@@ -5,7 +5,14 @@ These families also serve `gemm_a4w4`, where x is MXFP4 too: their parameter `x`
 
 from kernelpool.kernels import ANY_GPU, ANYWHERE, HOPPER, NVIDIA
 
-FAMILIES = {"skinny": NVIDIA, "hopper": HOPPER, "tiled": ANY_GPU, "dense": ANY_GPU, "decoded": ANYWHERE}
+FAMILIES = {
+    "skinny": NVIDIA,
+    "hopper": HOPPER,
+    "persistent": HOPPER,
+    "tiled": ANY_GPU,
+    "dense": ANY_GPU,
+    "decoded": ANYWHERE,
+}
 DEFAULTS = (
     ("hopper", ANYWHERE),
     ("skinny", ANYWHERE),

@@ -59,4 +59,7 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
     operands = Operands.of(problem)
     if problem.m >= _LEAST_ROWS and operands.x != "fp16" and problem.is_streamable:
         tilings = tiled(Gemm(problem.m, problem.n, problem.k), _dense_operands(operands), target)
-        yield from (operands.parameters | tiling for tiling in itertools.islice(tilings, 2))
+        yield from (
+            operands.parameters | tiling
+            for tiling in itertools.islice(tilings, 1 if target.arch == "sm_90" else 2)
+        )

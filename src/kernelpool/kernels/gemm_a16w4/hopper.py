@@ -17,12 +17,12 @@ from kernelpool.kernels.common.split_k import counter_workspace
 from kernelpool.kernels.gemm_a16w4.arranged import arranging
 from kernelpool.kernels.gemm_a16w4.hopper_kernel import Geometry, hopper_mxfp4
 from kernelpool.kernels.gemm_a16w4.operands import Operands, in_words, size_args, strides, word_args
-from kernelpool.manifest import Arg, Manifest, TensorMap
+from kernelpool.manifest import Arg, Launch, Manifest, TensorMap, Workspace
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
-_RACED = 6
+_RACED = 4
 # By the rows of x in a tile: bn, bk, the teams, and the blocks that fit an SM.
 _SHAPES = {
     16: ((64, 256, 4, 1), (64, 256, 2, 2), (128, 256, 2, 1), (128, 256, 1, 2), (64, 256, 1, 4)),
@@ -44,6 +44,7 @@ def kernel(
     share: int = 1,
     early: int = 0,
     aligned: int = 1,
+    repair: int = 0,
     x: str = "bf16",
     out: str = "bf16",
     bias: int = 0,
@@ -58,17 +59,21 @@ def kernel(
     if aligned:
         needs += [*vectorisable("x", operands.x_element, 2), *vectorisable("out", out, 2), "n % 8 == 0"]
     tiles = f"cdiv({planes} * m, {bm}) * cdiv(n, {bn * share}) * {share}"
-    args = [_matrix("w_map", "w", "int32", ("n", "k // 8"), "w.stride0 // 4", (bn, bk // 8)), *word_args("w")]
+    args = [
+        matrix_map("w_map", "w", "int32", ("n", "k // 8"), "w.stride0 // 4", (bn, bk // 8)),
+        *word_args("w"),
+    ]
     args += [*pointers(w_scale="uint8"), *strides("w_scale", 0), *operands.output_args(), *size_args()]
-    before, workspace, source, stride = [], [], "x", "x.stride0"
-    if not (aligned and x == "bf16" and layout == "paired"):
-        first, arranged = arranging("x", operands.x_element, reorder=layout != "paired", dependent=True)
-        before, workspace, source, stride = [first], [arranged], arranged.name, "k"
-    args.append(_matrix("x_map", source, "bf16", (f"{planes} * m", "k"), stride, (bm // share, 64)))
+    if repair and (layout or x != "bf16" or not aligned):
+        raise ValueError("only plain weights beside aligned bf16 x are repaired")
+    before, workspace, source, stride = x_source(
+        operands, bool(aligned and x == "bf16" and (repair or layout))
+    )
+    args.append(matrix_map("x_map", source, "bf16", (f"{planes} * m", "k"), stride, (bm // share, 64)))
     if split > 1:
         args += pointers(partials="fp32", counters="int32")
         workspace += counter_workspace(tiles, split, bm * bn)
-    geometry = dataclasses.astuple(Geometry(bm, bn, bk, stages, parts, split, share, planes))
+    geometry = dataclasses.astuple(Geometry(bm, bn, bk, stages, parts, split, share, repair, planes))
     warps = parts * bn // 16
     main = launch(
         hopper_mxfp4,
@@ -84,7 +89,15 @@ def kernel(
     return Manifest(requires=tuple(needs), launches=(*before, main), workspace=tuple(workspace))
 
 
-def _matrix(
+def x_source(operands: Operands, in_place: bool) -> tuple[list[Launch], list[Workspace], str, str]:
+    """The launch and the workspace that arrange x, if any; then the tensor that TMA reads, and its stride."""
+    if in_place:
+        return [], [], "x", "x.stride0"
+    first, arranged = arranging("x", operands.x_element, reorder=not operands.layout, dependent=True)
+    return [first], [arranged], arranged.name, "k"
+
+
+def matrix_map(
     name: str, tensor: str, dtype: str, shape: tuple[str, str], stride: str, box: tuple[int, int]
 ) -> Arg:
     """A tensor map over a batch of one, swizzled over the width of the box."""
@@ -100,9 +113,12 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
     rows = problem.m * (2 if operands.x == "fp16" else 1)
     common = {"aligned": int(problem.n % 8 == 0), **operands.parameters}
     tilings = sorted(_tilings(rows, problem, target), key=lambda t: _cost(t, rows, problem, target))
-    for rank, tiling in enumerate(tilings[:_RACED]):
-        for early in (512, 256, 1024)[: 3 if rank < 2 else 1] if rows <= 64 else (0,):
-            yield {**tiling, "early": early, **common}
+    for rank, tiling in enumerate(tilings[: _RACED if rows <= 512 else 2]):
+        early = 256 if rows <= 64 else 0
+        yield {**tiling, "early": early, **common}
+        if rank < 2 and operands.x == "bf16" and not operands.layout and common["aligned"] and rows <= 256:
+            for early in (256, 512, 1024) if rows <= 64 else (0,):
+                yield {**tiling, "early": early, "repair": 1, **common}
 
 
 def _tilings(rows: int, problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:

@@ -21,9 +21,10 @@ from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.gemm_a16w4 import hopper_ring as ring
+from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 from kernelpool.kernels.gemm_a16w4.early import prefetch_rows
 from kernelpool.kernels.gemm_a16w4.hopper_epilogue import finish
-from kernelpool.kernels.gemm_a16w4.hopper_ring import CHUNK, instruction
+from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
 
 _BAND = gl.constexpr(16)  # tiles along M that run together, and meet in L2
 _LIFT = gl.constexpr(126)
@@ -38,6 +39,7 @@ class Geometry:
     parts: int
     split: int
     share: int
+    repair: int
     planes: int  # the rows of the tile for each row of x
 
 
@@ -48,12 +50,9 @@ def _geometry(text: str) -> Any:
 
 @gluon.jit
 def _load_scales(rows: gl.tuple, step: gl.tensor, groups: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    """Each lane of a quad loads every fourth. Beyond K both operands are zero, and the last repeats."""
     scales: gl.tuple = ()
     for quad in gl.static_range(G.bk // 128):
-        group = gl.minimum((step * (G.bk // 32) + 4 * quad).to(gl.uint32) + rows[2], groups - 1).to(gl.uint32)
-        for half in gl.static_range(2):
-            scales += (instruction("ld.global.u8 $0, [$1];", "=r,l", (rows[half] + group,)),)
+        scales += weights.load_scales(rows, step * (G.bk // 32) + 4 * quad, groups)
     return scales
 
 
@@ -65,10 +64,7 @@ def _lifted(scales: gl.tuple) -> gl.tuple:
     for index in gl.static_range(0, len(scales), 2):
         factors += ((scales[index] + scales[index + 1] * 65536) * 128 + _LIFT * 0x00800080,)
         carries |= factors[index // 2] + 0x00800080
-    vote: gl.constexpr = (
-        "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
-    )
-    return factors, instruction(vote, "=r,r", (carries & -0x7FFF8000,)) != 0
+    return factors, weights.in_any_lane(carries & -0x7FFF8000)
 
 
 @gluon.jit
@@ -83,25 +79,19 @@ def _as_tile(own: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _halves(pair: gl.tensor) -> gl.tuple:
-    """Each half twice over, which a product's operand gets for free."""
-    text: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; mov.b32 $0, {a, a}; mov.b32 $1, {b, b}; }"
-    return gl.inline_asm_elementwise(text, "=r,=r,r", [pair], (gl.int32,) * 2, is_pure=False, pack=1)
-
-
-@gluon.jit
 def _decode(
     words: gl.tuple, factors: gl.tuple, overflows: gl.tensor, INDEX: gl.constexpr, MMA: gl.constexpr
 ) -> gl.tensor:
     """A chunk as wgmma's left operand. Scales above 2 are rare, and take the longer way."""
-    shuffle: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
-    first = instruction(shuffle, "=r,r,r", (factors[INDEX // 2], INDEX % 2 * 2))
-    second = instruction(shuffle, "=r,r,r", (factors[INDEX // 2], INDEX % 2 * 2 + 1))
+    first = weights.of_quad(factors[INDEX // 2], INDEX % 2 * 2)
+    second = weights.of_quad(factors[INDEX // 2], INDEX % 2 * 2 + 1)
     if overflows:
         exponents = (_as_tile((first >> 7, first >> 23, second >> 7, second >> 23)) & 511) - _LIFT
         pairs = mxfp4_ptx.scaled_pairs(_as_tile(words), mxfp4_ptx.factors_of(exponents))
     else:
-        pairs = mxfp4_ptx.scaled_pairs(_as_tile(words), _as_tile(_halves(first) + _halves(second)), True)
+        pairs = mxfp4_ptx.scaled_pairs(
+            _as_tile(words), _as_tile(weights.halves(first) + weights.halves(second)), True
+        )
     values = mxfp4_ptx.values_of(pairs, True).reshape([16 * gl.num_warps(), CHUNK])
     return gl.convert_layout(values, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
 
@@ -140,7 +130,7 @@ def hopper_mxfp4(
     rounds = (gl.program_id(1) + 1) * rounds // G.split - first
 
     maps = ring.tensor_maps()
-    warp = ring.warp()
+    warp = weights.warp()
     team = (warp // (G.bn // 16)).to(gl.int32) if G.parts > 1 else gl.to_tensor(0)
     is_loader = warp % (G.bn // 16) == team % 4  # so that each scheduler has its share of them
     if is_loader:
@@ -157,13 +147,9 @@ def hopper_mxfp4(
     x_tiles = gl.allocate_shared_memory(
         gl.bfloat16, [G.stages * G.parts * CHUNKS, G.bm, CHUNK], gl.NVMMASharedLayout(128, 16, 2)
     )
-    row = w_row + (warp % (G.bn // 16) * 16 + ring.thread() % 32 // 4).to(gl.int32)
-    scale_rows = (
-        w_scale + gl.minimum(row, n - 1) * w_scale_stride0,
-        w_scale + gl.minimum(row + 8, n - 1) * w_scale_stride0,
-        ring.thread() % 4,
-    )
-    offset, step = ring.word_offset(G), first * G.parts + team
+    warp_row = warp % (G.bn // 16) * 16
+    scale_rows = weights.scale_rows(w_scale, w_scale_stride0, w_row + warp_row.to(gl.int32), n)
+    offset, step = weights.word_offset(warp_row, G.bk // 2, G.repair), first * G.parts + team
     if G.share > 1:
         ptx.sync_cluster()
     else:
@@ -185,11 +171,11 @@ def hopper_mxfp4(
         refills = (done > 0) & (done + (G.stages - 1) < rounds)
         spent = gl.where(stage < G.parts, stage + (G.stages - 1) * G.parts, stage - G.parts)
         ptx.wait(ring.full(stage, G), parity)
-        words = ring.load_words(stage, offset, 0, G)
+        words = weights.load_words(ring.w_tile(stage, G), offset, 0, G.bk // 2, G.repair)
         for chunk in gl.static_range(CHUNKS):
             current = words
             if chunk + 1 < CHUNKS:
-                words = ring.load_words(stage, offset, chunk + 1, G)
+                words = weights.load_words(ring.w_tile(stage, G), offset, chunk + 1, G.bk // 2, G.repair)
             left = _decode(current, factors, overflows, chunk, MMA)
             right = x_tiles.index(stage * CHUNKS + chunk).permute((1, 0))
             running = warpgroup_mma(left, right, running, is_async=True)

@@ -9,24 +9,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
 from kernelpool.kernels.common.hopper import ptx
-
-CHUNK = gl.constexpr(64)  # of K: one swizzle atom of x, and one `ldmatrix` of w
-
-
-@gluon.jit
-def instruction(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, args: gl.tuple) -> gl.tensor:
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, args, gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def thread() -> gl.tensor:
-    return instruction("mov.u32 $0, %tid.x;", "=r", ()).to(gl.uint32)
-
-
-@gluon.jit
-def warp() -> gl.tensor:
-    """The shuffle tells ptxas that it is the same in every lane."""
-    return instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (thread() // 32,)).to(gl.uint32)
+from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK, thread
 
 
 @gluon.jit
@@ -61,7 +44,7 @@ def init_barriers(G: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _w_tile(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+def w_tile(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
     return ptx.shared_start() + G.stages * G.parts * G.bm * G.bk * 2 + stage * (G.bn * G.bk // 2)
 
 
@@ -73,26 +56,10 @@ def fill(
     w_row, x_row = corner
     barrier, zero = full(stage, G), gl.to_tensor(0)
     ptx.expect(barrier, G.bk * (2 * G.bm + G.bn // 2))
-    ptx.load_box(_w_tile(stage, G), maps[0], (step * (G.bk // 8), w_row, zero), once, barrier, zero, 1)
+    ptx.load_box(w_tile(stage, G), maps[0], (step * (G.bk // 8), w_row, zero), once, barrier, zero, 1)
     own = gl.program_id(0) % G.share * (G.bm // G.share)
     for chunk in gl.static_range(G.bk // CHUNK):
         to = ptx.shared_start() + ((stage * (G.bk // CHUNK) + chunk) * G.bm + own) * (2 * CHUNK)
         ptx.load_box(
             to, maps[1], (step * G.bk + chunk * CHUNK, x_row + own, zero), False, barrier, zero, G.share
         )
-
-
-@gluon.jit
-def word_offset(G: gl.constexpr) -> gl.tensor:
-    """Where in a swizzled tile of w this thread's row of the first `ldmatrix` starts."""
-    row = thread() // 32 % (G.bn // 16) * 16 + thread() % 16
-    start = row * (G.bk // 2)
-    return (start + ((thread() // 16 % 2) ^ (start // 128 % (G.bk // 32))) * 16).to(gl.int32)
-
-
-@gluon.jit
-def load_words(stage: gl.tensor, offset: gl.tensor, INDEX: gl.constexpr, G: gl.constexpr) -> gl.tuple:
-    """A thread's word of a chunk's first group in its two rows, and then those of the second group."""
-    text: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-    address = _w_tile(stage, G) + (offset ^ (32 * INDEX))
-    return gl.inline_asm_elementwise(text, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, is_pure=False, pack=1)

@@ -1,0 +1,106 @@
+"""How both Hopper kernels bring weights and scales to the threads that decode them.
+
+A warp has 16 rows of w. Each quad of its lanes has two of them, eight apart, and each lane a quarter of every
+group in those. Scalars here differ from thread to thread.
+"""
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+
+from kernelpool.kernels.common import mxfp4_ptx
+
+CHUNK = gl.constexpr(64)  # of K: one swizzle atom of x, and one `ldmatrix` of w
+_LOAD_GROUP = gl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
+_LOAD_CHUNK = gl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
+
+
+@gluon.jit
+def instruction(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, args: gl.tuple) -> gl.tensor:
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, args, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def thread() -> gl.tensor:
+    return gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.uint32, is_pure=True, pack=1)
+
+
+@gluon.jit
+def warp() -> gl.tensor:
+    """The shuffle tells ptxas that it is the same in every lane."""
+    return instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (thread() // 32,)).to(gl.uint32)
+
+
+@gluon.jit
+def of_quad(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """The value in that lane of this thread's quad."""
+    return instruction("shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;", "=r,r,r", (value, lane))
+
+
+@gluon.jit
+def in_any_lane(value: gl.tensor) -> gl.tensor:
+    """Whether it is other than zero anywhere in the warp."""
+    text: gl.constexpr = (
+        "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
+    )
+    return instruction(text, "=r,r", (value,)) != 0
+
+
+@gluon.jit
+def halves(pair: gl.tensor) -> gl.tuple:
+    """Each half twice over, which a product's operand gets for free."""
+    text: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; mov.b32 $0, {a, a}; mov.b32 $1, {b, b}; }"
+    return gl.inline_asm_elementwise(text, "=r,=r,r", [pair], (gl.int32,) * 2, is_pure=False, pack=1)
+
+
+@gluon.jit
+def word_offset(warp_row: gl.tensor, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr) -> gl.tensor:
+    """Where this thread starts to read a swizzled tile of w."""
+    lane = thread() % 32
+    start = (warp_row + (lane // 4 if REPAIR else lane % 16)) * ROW_BYTES
+    group = 0 if REPAIR else lane // 16
+    return (start + (group ^ (start // 128 % (ROW_BYTES // 16))) * 16).to(gl.int32)
+
+
+@gluon.jit
+def _four_words(TEXT: gl.constexpr, address: gl.tensor) -> gl.tuple:
+    return gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, is_pure=False, pack=1)
+
+
+@gluon.jit
+def load_words(
+    tile: gl.tensor, offset: gl.tensor, INDEX: gl.constexpr, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr
+) -> gl.tuple:
+    """A thread's word of a chunk's first group in its two rows, and then those of the second group.
+
+    REPAIR pairs up plain weights on the way, at twice the integer work, so that x needs no reordering.
+    """
+    if REPAIR:
+        words: gl.tuple = ()
+        for group in gl.static_range(2 * INDEX, 2 * INDEX + 2):
+            for row in gl.static_range(0, 16, 8):
+                plain = _four_words(_LOAD_GROUP, tile + (offset ^ (16 * group)) + row * ROW_BYTES)
+                words += (mxfp4_ptx.paired_word(plain, thread() % 4),)
+        return words
+    else:
+        return _four_words(_LOAD_CHUNK, tile + (offset ^ (32 * INDEX)))
+
+
+@gluon.jit
+def own_rows(warp_row: gl.tensor, n: gl.tensor) -> gl.tuple:
+    """The last row of the matrix stands in for those beyond it."""
+    row = warp_row + (thread() % 32 // 4).to(gl.int32)
+    return gl.minimum(row, n - 1), gl.minimum(row + 8, n - 1)
+
+
+@gluon.jit
+def scale_rows(w_scale: gl.tensor, stride: gl.tensor, warp_row: gl.tensor, n: gl.tensor) -> gl.tuple:
+    upper, lower = own_rows(warp_row, n)
+    return w_scale + upper * stride, w_scale + lower * stride
+
+
+@gluon.jit
+def load_scales(rows: gl.tuple, first_group: gl.tensor, groups: gl.tensor) -> gl.tuple:
+    """Of four groups, one for each lane of a quad. Beyond K both operands are zero, and the last repeats."""
+    text: gl.constexpr = "ld.global.L2::256B.u8 $0, [$1];"
+    group = gl.minimum(first_group + (thread() % 4).to(gl.int32), groups - 1).to(gl.uint32)
+    return instruction(text, "=r,l", (rows[0] + group,)), instruction(text, "=r,l", (rows[1] + group,))

@@ -1,0 +1,302 @@
+"""Hopper, for many rows of x: a block stays for several tiles, and loads the next while it stores the last.
+
+One warp fills a ring by TMA, a chunk of K to a stage. Each of the other warpgroups decodes 64 rows of w into
+the registers that wgmma reads. Scalars here may differ from thread to thread.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from kernelpool.kernels.common import mxfp4_ptx
+from kernelpool.kernels.common.hopper import ptx, schedule
+from kernelpool.kernels.common.hopper.schedule import Sizes
+from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
+from kernelpool.kernels.gemm_a16w4 import persistent_fp16 as fp16
+from kernelpool.kernels.gemm_a16w4 import persistent_sums as sums_of
+from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
+
+_W_BYTES = gl.constexpr(32)  # of a row in a stage
+_FIRST_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0 up
+
+
+@dataclass(frozen=True)
+class Geometry:
+    bm: int
+    bn: int
+    consumers: int
+    stages: int
+    share_x: int
+    repair: int
+    stage_bytes: int
+    arena_bytes: int  # the stages, and then each consumer's buffer for the output
+    control_bytes: int
+    consumer_registers: int
+    producer_registers: int
+    # For `schedule`.
+    share_w: int = 1
+    split: int = 1
+    buffers: int = 1
+    slots: int = 0
+
+
+class Vectors(NamedTuple):
+    """What consumers read straight from memory."""
+
+    scales: Any
+    scale_stride: Any
+    groups: Any
+    bias: Any
+    bias_stride: Any
+    has_bias: Any
+
+
+@gluon.constexpr_function
+def _geometry(text: str) -> Geometry:
+    return Geometry(*[gl.constexpr(int(word)) for word in text.split()])
+
+
+@gluon.constexpr_function
+def _map_text(index: int) -> str:
+    return f"mov.u64 $0, persistent_mxfp4_param_{7 * index}; cvta.param.u64 $0, $0;"
+
+
+@gluon.jit
+def _tensor_map(INDEX: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(_map_text(INDEX), "=l", [], gl.int64, True, 1)
+
+
+@gluon.jit
+def _x_tile(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return ((schedule.full(0, G) - G.arena_bytes) & -1024) + stage * G.stage_bytes
+
+
+@gluon.jit
+def _w_tile(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return _x_tile(stage, G) + G.bm * 2 * CHUNK
+
+
+@gluon.jit
+def _leave(G: gl.constexpr) -> None:
+    """Were a consumer to return to Triton's loop over partitions, ptxas would serialise each wgmma."""
+    schedule.leave(G)
+    weights.instruction("exit;", "=r", ())
+
+
+@gluon.jit
+def _produce(sizes: Sizes, ahead: gl.tensor, G: gl.constexpr) -> None:
+    """This is a whole warpgroup only because a cluster's barrier would wait for an idle warp too."""
+    schedule.enter(G)
+    role = weights.warp() % 4
+    if role == 0:
+        _load_tiles(sizes, G)
+    elif role == 1:
+        ptx.prefetch_map(_tensor_map(2))
+        _, x_row, w_row = schedule.place(schedule.tiles(sizes, G)[0], sizes, G)
+        if x_row == 0:
+            for step in range(gl.minimum(ahead, sizes.steps)):
+                ptx.prefetch_box(_tensor_map(1), 0, w_row, step * (_W_BYTES // 4))
+    _leave(G)
+
+
+@gluon.jit
+def _load_tiles(sizes: Sizes, G: gl.constexpr) -> None:
+    first_tile, last_tile, stride = schedule.tiles(sizes, G)
+    stage, parity, zero = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
+    own_row = schedule.mate(G) * (G.bm // G.share_x)
+    ptx.prefetch_map(_tensor_map(0))
+    ptx.prefetch_map(_tensor_map(1))
+    for tile in range(first_tile, last_tile, stride):
+        _, x_row, w_row = schedule.place(tile, sizes, G)
+        gdc_wait()
+        gdc_launch_dependents()
+        for step in range(sizes.steps):
+            full = schedule.full(stage, G)
+            ptx.wait(schedule.empty(stage, G), parity)
+            ptx.expect(full, G.stage_bytes)
+            of_w, of_x = (step * (_W_BYTES // 4), w_row, zero), (step * CHUNK, x_row + own_row, zero)
+            ptx.load_box(_w_tile(stage, G), _tensor_map(1), of_w, False, full, zero, 1)
+            to = _x_tile(stage, G) + own_row * (2 * CHUNK)
+            ptx.load_box(to, _tensor_map(0), of_x, False, full, zero, G.share_x)
+            stage, parity = schedule.advance(stage, parity, G)
+
+
+@gluon.jit
+def _consume(
+    sizes: Sizes,
+    vectors: Vectors,
+    INDEX: gl.constexpr,
+    X_FP16: gl.constexpr,
+    OUT_FP16: gl.constexpr,
+    G: gl.constexpr,
+) -> None:
+    schedule.enter(G)
+    first_tile, last_tile, stride = schedule.tiles(sizes, G)
+    stage, parity = gl.to_tensor(0), gl.to_tensor(0)
+    warp_row = 64 * INDEX + (weights.thread() // 32 % 4 * 16).to(gl.int32)
+    offset = weights.word_offset(warp_row.to(gl.uint32), _W_BYTES, G.repair)
+    buffer = _x_tile(G.stages, G) + INDEX * G.bm * 128
+    _, x_row, w_row = schedule.place(first_tile, sizes, G)
+    rows = weights.scale_rows(vectors.scales, vectors.scale_stride, w_row + warp_row, sizes.n)
+    gdc_wait()
+    scales = weights.load_scales(rows, 0, vectors.groups)
+    for tile in range(first_tile, last_tile, stride):
+        corner, bias = (w_row + 64 * INDEX, x_row), _load_bias(vectors, w_row + warp_row, sizes.n)
+        sums, units, stage, parity = _sum(
+            sizes, vectors.groups, rows, scales, offset, stage, parity, X_FP16, G
+        )
+        # The last products hide finding the next tile, and the epilogue hides loading its first scales.
+        _, x_row, w_row = schedule.place(gl.minimum(tile + stride, last_tile - 1), sizes, G)
+        rows = weights.scale_rows(vectors.scales, vectors.scale_stride, w_row + warp_row, sizes.n)
+        scales = weights.load_scales(rows, 0, vectors.groups)
+        sums = sums_of.settled(sums)
+        _release(schedule.before(stage, G), G)
+        if X_FP16:
+            sums = sums_of.scaled(sums, fp16.values_of(units))
+        if vectors.has_bias:
+            sums = sums_of.shifted(sums, (bias[0].to(gl.float32), bias[1].to(gl.float32)))
+        sums_of.store(sums, buffer, _tensor_map(2), corner, _FIRST_BARRIER + INDEX, OUT_FP16)
+    sums_of.await_stores()
+    _leave(G)
+
+
+@gluon.jit
+def _load_bias(vectors: Vectors, warp_row: gl.tensor, n: gl.tensor) -> gl.tuple:
+    upper, lower = weights.own_rows(warp_row, n)
+    return (
+        gl.load(vectors.bias + upper * vectors.bias_stride, vectors.has_bias),
+        gl.load(vectors.bias + lower * vectors.bias_stride, vectors.has_bias),
+    )
+
+
+@gluon.jit
+def _release(stage: gl.tensor, G: gl.constexpr) -> None:
+    ptx.arrive_as_warp(schedule.empty(stage, G), gl.to_tensor(0), G.share_x)
+
+
+@gluon.jit
+def _sum(
+    sizes: Sizes,
+    groups: gl.tensor,
+    rows: gl.tuple,
+    scales: gl.tuple,
+    offset: gl.tensor,
+    stage: gl.tensor,
+    parity: gl.tensor,
+    FP16: gl.constexpr,
+    G: gl.constexpr,
+) -> gl.tuple:
+    """One group is decoded while the one before is multiplied. The last two are left running."""
+    sums, units = sums_of.zeros(G.bm), fp16.usual_units()
+    factors, wanted = _factors(scales, FP16)
+    scales = weights.load_scales(rows, 4, groups)
+    words = _words(stage, parity, offset, G)
+    # There is always a step. Given a loop that might not run at all, ptxas would serialise each wgmma.
+    step, has_step = gl.to_tensor(0), gl.to_tensor(True)
+    while has_step:
+        lane, x = (step & 1) * 2, _x_tile(stage, G)
+        first, second = weights.of_quad(factors, lane), weights.of_quad(factors, lane + 1)
+        if FP16:
+            sums, units = fp16.in_units(sums, units, weights.of_quad(wanted, lane))
+        sums = _multiply(sums, words[:2], first, x, FP16)
+        sums_of.await_all_but_last()
+        if FP16:
+            sums, units = fp16.in_units(sums, units, weights.of_quad(wanted, lane + 1))
+        sums = _multiply(sums, words[2:], second, x + CHUNK, FP16)
+        if step > 0:
+            _release(schedule.before(stage, G), G)
+        stage, parity = schedule.advance(stage, parity, G)
+        step += 1
+        has_step = step < sizes.steps
+        if has_step:
+            words = _words(stage, parity, offset, G)
+        if step & 1 == 0:
+            factors, wanted = _factors(scales, FP16)
+            scales = weights.load_scales(rows, 2 * step + 4, groups)
+        sums_of.await_all_but_last()
+    return sums, units, stage, parity
+
+
+@gluon.jit
+def _words(stage: gl.tensor, parity: gl.tensor, offset: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    ptx.wait(schedule.full(stage, G), parity)
+    return weights.load_words(_w_tile(stage, G), offset, 0, _W_BYTES, G.repair)
+
+
+@gluon.jit
+def _factors(scales: gl.tuple, FP16: gl.constexpr) -> gl.tuple:
+    """A pair for the thread's two rows, and the units in which the sums must be to take them."""
+    if FP16:
+        return fp16.factors_and_units(scales)
+    else:
+        pair = mxfp4_ptx.factors_of(scales[0]) & 0xFFFF | mxfp4_ptx.factors_of(scales[1]) << 16
+        return pair, gl.to_tensor(0)
+
+
+@gluon.jit
+def _multiply(
+    sums: gl.tuple, words: gl.tuple, factors: gl.tensor, x: gl.tensor, FP16: gl.constexpr
+) -> gl.tuple:
+    upper, lower = weights.halves(factors)
+    return sums_of.multiply(sums, _decode(words[0], upper, FP16), _decode(words[1], lower, FP16), x, FP16)
+
+
+@gluon.jit
+def _decode(word: gl.tensor, factor: gl.tensor, FP16: gl.constexpr) -> gl.tuple:
+    codes = mxfp4_ptx.spread(word, FP16)
+    pairs: gl.tuple = ()
+    for index in gl.static_range(4):
+        pairs += (mxfp4_ptx.times(mxfp4_ptx.lift(codes[index], FP16), factor, FP16),)
+    return pairs
+
+
+@gluon.jit
+def persistent_mxfp4(
+    # `_tensor_map` finds these three by their position and this function's name.
+    x_map: gl.base_value,  # [1, M, K]
+    w_map: gl.base_value,  # int32 [1, N, K/8]
+    out_map: gl.base_value,  # [1, M, N]
+    w_scale: gl.tensor,
+    bias: gl.tensor,
+    m: gl.tensor,
+    n: gl.tensor,
+    groups: gl.tensor,
+    tiles_m: gl.tensor,
+    tiles_n: gl.tensor,
+    band: gl.tensor,
+    ahead: gl.tensor,
+    has_bias: gl.tensor,
+    w_scale_stride0: gl.tensor,
+    bias_stride0: gl.tensor,
+    GEOMETRY: gl.constexpr,
+    DEPENDENT: gl.constexpr,
+) -> None:
+    G: gl.constexpr = _geometry(GEOMETRY)
+    X_FP16: gl.constexpr = x_map.dtype == gl.float16
+    OUT_FP16: gl.constexpr = out_map.dtype == gl.float16
+    sizes = Sizes(m, n, (groups + 1) // 2, tiles_m, tiles_n, tiles_m * tiles_n, band)
+    vectors = Vectors(w_scale, w_scale_stride0, groups, bias, bias_stride0, has_bias != 0)
+    schedule.init_barriers(G)
+    gl.warp_specialize(
+        [
+            (_consume, (sizes, vectors, 0, X_FP16, OUT_FP16, G)),
+            (_produce, (sizes, ahead, G)),
+            (_consume, (sizes, vectors, 1, X_FP16, OUT_FP16, G)),
+            (_consume, (sizes, vectors, 2, X_FP16, OUT_FP16, G)),
+        ][: 1 + G.consumers],
+        _warps(G),
+        _registers(G),
+    )
+
+
+@gluon.constexpr_function
+def _warps(G: Geometry) -> list[int]:
+    return [4] * int(G.consumers)
+
+
+@gluon.constexpr_function
+def _registers(G: Geometry) -> list[int]:
+    return [G.producer_registers] + [G.consumer_registers] * int(G.consumers - 1)

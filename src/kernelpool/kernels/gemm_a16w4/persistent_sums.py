@@ -1,0 +1,117 @@
+"""A warpgroup's sums, [64 rows of w, bm rows of x], as a tuple of each thread's own values.
+
+Gluon's tensors come only in powers of two, and filling the last wave of tiles takes the widths between. Of
+each four values, the first two are of the thread's upper row of w and the others of its lower.
+"""
+
+import triton.experimental.gluon.language as gl
+from triton.experimental import gluon
+
+from kernelpool.kernels.gemm_a16w4.hopper_weights import instruction, thread
+
+# A wgmma descriptor without its address: rows of 128 bytes, swizzled, with 1024 bytes to each eight.
+_DESCRIPTOR = gl.constexpr(1 << 62 | 64 << 32 | 1 << 16)
+
+
+@gluon.constexpr_function
+def _in_place(count: int, inputs: str = "") -> str:
+    return ",".join(["=f"] * count + [str(index) for index in range(count)] + list(inputs))
+
+
+@gluon.constexpr_function
+def _multiply_text(count: int, is_fp16: bool) -> str:
+    def registers(first: int, number: int) -> str:
+        return "{" + ", ".join([f"${first + index}" for index in range(number)]) + "}"
+
+    kind = "f16" if is_fp16 else "bf16"
+    product = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {registers(0, count)}"
+    products = [
+        f"{product}, {registers(2 * count + 4 * half, 4)}, ${2 * count + 8 + half}, 1, 1, 1, 0;"
+        for half in range(2)
+    ]
+    return " ".join(["wgmma.fence.sync.aligned;", *products, "wgmma.commit_group.sync.aligned;"])
+
+
+@gluon.jit
+def zeros(ROWS: gl.constexpr) -> gl.tuple:
+    return (gl.to_tensor(0.0),) * (ROWS // 2)
+
+
+@gluon.jit
+def multiply(sums: gl.tuple, upper: gl.tuple, lower: gl.tuple, x: gl.tensor, FP16: gl.constexpr) -> gl.tuple:
+    """Start to add a group's products: four pairs of weights from each row, and x in shared memory."""
+    descriptor = (x.to(gl.uint32) >> 4 & 0x3FFF).to(gl.int64) | _DESCRIPTOR
+    args = sums
+    for pair in gl.static_range(4):
+        args += (upper[pair], lower[pair])
+    text: gl.constexpr = _multiply_text(len(sums), FP16)
+    constraints: gl.constexpr = _in_place(len(sums), "rrrrrrrrll")
+    args += (descriptor, descriptor + 2)
+    return gl.inline_asm_elementwise(text, constraints, args, (gl.float32,) * len(sums), False, 1)
+
+
+@gluon.jit
+def await_all_but_last() -> None:
+    instruction("wgmma.wait_group.sync.aligned 1;", "=r", ())
+
+
+@gluon.jit
+def settled(sums: gl.tuple) -> gl.tuple:
+    text: gl.constexpr = "wgmma.wait_group.sync.aligned 0;"
+    return gl.inline_asm_elementwise(text, _in_place(len(sums)), sums, (gl.float32,) * len(sums), False, 1)
+
+
+@gluon.jit
+def scaled(sums: gl.tuple, factors: gl.tuple) -> gl.tuple:
+    """By a factor for each of the thread's rows of w."""
+    result: gl.tuple = ()
+    for index in gl.static_range(len(sums)):
+        result += (sums[index] * factors[index // 2 % 2],)
+    return result
+
+
+@gluon.jit
+def shifted(sums: gl.tuple, terms: gl.tuple) -> gl.tuple:
+    result: gl.tuple = ()
+    for index in gl.static_range(len(sums)):
+        result += (sums[index] + terms[index // 2 % 2],)
+    return result
+
+
+@gluon.constexpr_function
+def _write_text(is_fp16: bool) -> str:
+    kind = "f16x2" if is_fp16 else "bf16x2"
+    pairs = " ".join([f"cvt.rn.{kind}.f32 pair{i}, ${3 + 2 * i}, ${2 + 2 * i};" for i in range(4)])
+    write = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {pair0, pair1, pair2, pair3};"
+    return f"{{ .reg .b32 pair<4>; {pairs} {write} }}"
+
+
+@gluon.jit
+def store(
+    sums: gl.tuple,
+    buffer: gl.tensor,
+    out_map: gl.tensor,
+    corner: gl.tuple,
+    barrier: gl.tensor,
+    FP16: gl.constexpr,
+) -> None:
+    """Transposed into the warpgroup's buffer, from which TMA drains them while the next tile is summed."""
+    lane, is_first = thread() % 32, thread() % 128 == 0
+    quarter = thread() // 32 % 4
+    start = (lane // 16 * 8 + lane % 8) * 128 + ((2 * quarter + lane // 8 % 2) ^ (lane % 8)) * 16
+    await_stores()
+    instruction("bar.sync $1, 128;", "=r,r", (barrier,))
+    for first in gl.static_range(0, len(sums), 8):
+        address = buffer + start.to(gl.int32) + 256 * first
+        args = (address,) + sums[first : first + 8]  # noqa: RUF005
+        instruction(_write_text(FP16), "=r,r,f,f,f,f,f,f,f,f", args)
+    instruction("fence.proxy.async.shared::cta; bar.sync $1, 128;", "=r,r", (barrier,))
+    text: gl.constexpr = """@$5 cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, 0}], [$4];
+        cp.async.bulk.commit_group;"""
+    instruction(text, "=r,l,r,r,r,b", (out_map, corner[0], corner[1], buffer, is_first))
+
+
+@gluon.jit
+def await_stores() -> None:
+    """Until TMA has read the buffer."""
+    instruction("cp.async.bulk.wait_group.read 0;", "=r", ())
