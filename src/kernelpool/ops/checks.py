@@ -24,6 +24,13 @@ def require_shape(name: str, tensor: Tensor, *allowed: Sequence[int]) -> None:
         raise ValueError(f"{name} must have shape {shapes}, not {tuple(tensor.shape)}")
 
 
+def step_at(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gap between the numbers of a floating-point dtype at these values."""
+    limits = torch.finfo(dtype)
+    sizes = values.abs().clamp(min=limits.tiny)
+    return limits.eps * sizes / (2 * sizes.frexp().mantissa)
+
+
 def sum_of_products(value: Tensor, magnitude: Tensor, terms: int, dtype: torch.dtype) -> Expected:
     """Bound a sum in fp32 that is then rounded to `dtype`. `magnitude` sums the terms' absolute values.
 

@@ -11,13 +11,14 @@ from kernelpool.dispatch import dispatcher
 from kernelpool.formats import eight_bits, mxfp4
 from kernelpool.kernels.fused_moe.eager import Arguments, activate, scale_shapes
 from kernelpool.ops.checks import HALVES, require_dtype, require_shape
+from kernelpool.ops.fused_moe_examples import example
 from kernelpool.ops.fused_moe_reference import reference
 from kernelpool.ops.layouts import as_marked, with_layouts
-from kernelpool.ops.matrices import as_slice, is_sliced, is_transposed
+from kernelpool.ops.matrices import is_sliced, is_transposed
 from kernelpool.ops.schemas.fused_moe import ACTIVATIONS, EIGHT_BITS, FP8, Moe
 from kernelpool.ops.schemas.gemm_a16w4 import GROUP
 from kernelpool.problem import dtype_name
-from kernelpool.runtime.op import Binding, Call, Data, Op, Rewrite, Spec
+from kernelpool.runtime.op import Binding, Op, Rewrite, Spec
 
 MOST_PAIRS = 1 << 24
 MOST_INT8_TERMS = (1 << 17) - 1  # their sum fits in 32 bits
@@ -198,57 +199,6 @@ def _with_small_inputs_packed(*flat: Any) -> Tensor:
     return _dispatch(packed[:_TENSORS], packed[_TENSORS:])
 
 
-def _example(problem: Moe, data: Data) -> Call:
-    t, d, i, e, listed = problem.t, problem.d, problem.i, problem.e, problem.mask or problem.e
-    x = data.values((t, d), problem.x_dtype)
-    (w1, w1_scale), (w2, w2_scale) = (
-        _weights(problem, data, problem.w1_rows, d),
-        _weights(problem, data, d, i),
-    )
-    # Uniform routing, to distinct experts where there are enough.
-    ids = data.values((t, max(listed, problem.top)), "fp32").topk(problem.top).indices.int() % listed
-    weight = data.values((t, problem.top), "fp32").softmax(-1)
-    largest = eight_bits.LARGEST.get(w1.dtype, 1)
-    static = [data.scales((1,), 8 / largest) if problem.static else None for _ in "12"]
-    biases = [
-        data.values((e, rows), problem.x_dtype, scale=0.5) if problem.bias else None
-        for rows in (problem.w1_rows, d)
-    ]
-    mask = (data.values((listed,), "fp32").argsort() < e).int() if problem.mask else None
-    return Call(
-        (
-            as_slice(x) if problem.sliced else x,
-            w1,
-            w2,
-            weight,
-            ids,
-            w1_scale,
-            w2_scale,
-            *static,
-            *biases,
-            mask,
-            None,
-        ),
-        (problem.act, problem.interleaved, problem.weight_first, problem.a),
-    )
-
-
-def _weights(problem: Moe, data: Data, n: int, k: int) -> tuple[Tensor, Tensor | None]:
-    """Weights and scales that keep the size of their input."""
-    e, size = problem.e, k**-0.5
-    if problem.q == "mxfp4":
-        exponent = 126 - k.bit_length() // 2
-        return data.integers((e, n, k // 2), 0, 256, "uint8"), data.integers(
-            (e, n, k // GROUP), exponent - 1, exponent + 2, "uint8"
-        )
-    spread = 74 if problem.q == "int8" else 32 if problem.q in FP8 else size
-    w = data.values((e, k, n) if problem.transposed else (e, n, k), problem.q, scale=spread)
-    w = w.mT if problem.transposed else w
-    return w, data.scales(
-        scale_shapes(w, problem.scale)[0], size / spread
-    ) if problem.q in EIGHT_BITS else None
-
-
 def _grouped(*flat: Any) -> Tensor:
     """Sort, gather and torch's grouped GEMMs, none of which reads back to the host."""
     given = Arguments._make(flat)
@@ -290,7 +240,7 @@ OP = with_layouts(
         },
         check=_check,
         bind=_bind,
-        example=_example,
+        example=example,
         reference=reference,
         peers=_peers,
         samples=(

@@ -31,6 +31,7 @@ def with_layouts(op: Op, *weights: str) -> Op:
         bind=functools.partial(_bind, op),
         example=functools.partial(_example, op),
         reference=_on_plain(op, op.reference),
+        exact_reference=op.exact_reference and _on_plain(op, op.exact_reference),
         peers=lambda problem: {name: _on_plain(op, peer) for name, peer in op.peers(problem).items()},
         backward=op.backward and functools.partial(_backward, op, op.backward),
     )

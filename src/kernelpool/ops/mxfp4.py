@@ -46,16 +46,20 @@ def example_operand(
 ) -> tuple[Tensor, Tensor]:
     """Data and scales for values of that shape, as `Data.values` makes them for other formats."""
     *rows, k = shape
-    lift = data.integers((*rows, k // GROUP), 0, 4, "uint8")
     if data.exact:
-        # Under the scales 2, 1, 1/2 and 1/4, these are the codes of 1.
-        one = (2 * lift).clamp(min=1).repeat_interleave(GROUP, -1)
-        signs = data.values(shape, "int8", terms=terms)
-        codes = one * (signs != 0) + 8 * (signs < 0).to(torch.uint8)
-        packed, scale = codes[..., 0::2] | codes[..., 1::2] << 4, 128 - lift
+        packed, scale = exact_operand(data, data.values(shape, "int8", terms=terms))
     else:
-        packed, scale = data.values((*rows, k // 2), "uint8"), 124 - lift
+        packed = data.values((*rows, k // 2), "uint8")
+        scale = data.integers((*rows, k // GROUP), 121, 125, "uint8")
     return (as_slice(packed), as_slice(scale)) if sliced else (packed, scale)
+
+
+def exact_operand(data: Data, signs: Tensor, exponent: int = 0) -> tuple[Tensor, Tensor]:
+    """Data and scales for `signs * 2**exponent`, where the signs are -1, 0 and 1. The scales differ."""
+    lift = data.integers((*signs.shape[:-1], signs.shape[-1] // GROUP), 0, 4, "uint8")
+    one = (2 * lift).clamp(min=1).repeat_interleave(GROUP, -1)  # under the scales 2, 1, 1/2 and 1/4
+    codes = one * (signs != 0) + 8 * (signs < 0).to(torch.uint8)
+    return codes[..., 0::2] | codes[..., 1::2] << 4, 128 + exponent - lift
 
 
 def expected_product(

@@ -119,6 +119,8 @@ class Op:
     peers: Callable[[Any], Mapping[str, Callable[..., Callable[[], Any]]]]
     samples: Sequence[Problem]  # small, ragged problems that between them reach every family
     is_exact: Callable[[Any], bool] = lambda problem: False  # on `Data(exact=True)`
+    # (flat) For that example, where it needs a bound. Without this, the output must be `reference`, rounded.
+    exact_reference: Callable[..., Sequence[Expected]] | None = None
     weights: tuple[str, ...] = ()  # the inputs that may be packed; `ops.layouts.with_layouts` sets it
     autocast: tuple[str, ...] = ()  # the inputs that autocast converts
     # (the outputs' gradients, the inputs, the options) to the inputs' gradients

@@ -71,8 +71,9 @@ class _Case:
         example, count = self.op.example(problem, data), len(self.op.inputs)
         site = site_of(self.op, example, device.target)
         assert isinstance(site, Site)
-        self.site, self.expected = site, list(self.op.reference(*example.flat))
-        if data.exact:
+        own_bound = self.op.exact_reference if data.exact else None
+        self.site, self.expected = site, list((own_bound or self.op.reference)(*example.flat))
+        if data.exact and not own_bound:
             self.expected = [
                 Expected(expected.value.to(spec.dtype).to(expected.value.dtype), 0.0, expected.written)
                 for expected, spec in zip(self.expected, site.outputs, strict=True)
