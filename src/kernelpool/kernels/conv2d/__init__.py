@@ -2,7 +2,17 @@
 
 Whatever their strides, kernels see x as [N, H, W, C], w as [K, R, S, C / groups] and out as [N, P, Q, K].
 Beside the problem's fields they have the facts `cg`, `kg` and `pixels`, and each field of an `Axis` as in
-`rows.taps` and `columns.outputs`.
+`rows.taps` and `columns.outputs`. A *planar* tensor is one whose channels are not adjacent, as in NCHW.
+
+Each family has a file, and a large one has its device code in files that start with its name. They share:
+
+| File | Job |
+|---|---|
+| `describe.py` | arguments, conditions, and what a problem allows |
+| `repack.py` | a first launch that makes the operands channels-last |
+| `pixels.py` | addresses of pixels, and writing sums |
+| `prefetch.py` | bringing a tensor into L2 early |
+| `warp_ptx.py`, `wgmma_ptx.py` | the instructions that Gluon lacks |
 """
 
 from kernelpool.kernels import ANY_GPU, ANYWHERE, HOPPER, NVIDIA

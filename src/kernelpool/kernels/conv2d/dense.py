@@ -10,7 +10,8 @@ from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, members
 from kernelpool.kernels.conv2d import describe
-from kernelpool.kernels.conv2d.dense_kernel import TAP_BYTES, dense_wgmma
+from kernelpool.kernels.conv2d.dense_kernel import dense_wgmma
+from kernelpool.kernels.conv2d.dense_schedule import TAP_BYTES
 from kernelpool.kernels.conv2d.repack import after_repacking
 from kernelpool.manifest import Manifest
 from kernelpool.manifest.expression import evaluate

@@ -154,5 +154,5 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         patches = [(7, 4, 2), (4, 7, 2), (4, 4, 2)] if problem.s == 1 else [(2, 4, 2), (4, 4, 2)]
     for th, tw, v in patches:
         patch = {"th": th, "tw": tw, "v": 1 if is_spatial else min(v, lanes), "spatial": int(is_spatial)}
-        for start in describe.launch_classes(problem, target, 64, 0):
+        for start in describe.launch_classes(problem, target, describe.ALL_AT_ONCE, 0):
             yield common | patch | start

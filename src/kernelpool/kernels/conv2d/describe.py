@@ -128,8 +128,3 @@ def is_wide(problem: Conv) -> int:
     image = problem.n * problem.c * problem.h * problem.columns.size
     divided = problem.terms * max(problem.cg, problem.columns.taps)
     return int(max(image, problem.pixels * problem.k, problem.terms * problem.k, divided >> 2) >= 1 << 28)
-
-
-def balanced(size: int, most: int) -> int:
-    """The smallest tile that covers `size` in as few steps as a tile of `most` does."""
-    return math.ceil(size / math.ceil(size / most))

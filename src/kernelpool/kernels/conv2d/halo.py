@@ -24,16 +24,16 @@ _SIZES = (4, 7, 8, 14, 16, 28, 32)  # few, so that images of many sizes share a 
 class Tile(NamedTuple):
     """The kernel's constants."""
 
-    r: int
+    r: int  # these six are the problem's
     rw: int
     s: int
     sw: int
     cg: int
     kg: int
-    th: int  # outputs
+    th: int  # the height and width of the outputs
     tw: int
     fold: int  # the pixels in a matrix row
-    ih: int  # inputs
+    ih: int  # the height and width of the inputs
     iw: int
     used: int  # the most chunks of a pixel that a block needs
     staged: int  # that, rounded up to a power of two
@@ -93,6 +93,7 @@ def kernel(
     ahead: int = 0,
     dependent: int = 0,
 ) -> Manifest:
+    """The sizes are a `Tile`'s. `planar` is as `describe.planar` gives it, and `tma` moves tiles by TMA."""
     tile = _tile(r, rw, s, sw, cg, kg, th, tw, warps, fold)
     if not _fits(tile, warps):
         raise ValueError("the tile does not fit the matrices")
@@ -111,16 +112,11 @@ def kernel(
     args = describe.arguments(dtype, bias) + describe.prefetch_arguments(grid, ahead)
     args += ints("c") + ints(per_row=describe.reciprocal(wide), wide=True)
     if tma:
-        requires += [HOPPER]
-        requires += [
-            *describe.vectors("x", 8),
-            *describe.vectors("out", 8),
-            "min(x.stride0, x.stride1, x.stride2) > 0",
-        ]
+        requires += [HOPPER, *describe.vectors("x", 8), *describe.vectors("out", 8)]
+        requires += ["min(x.stride0, x.stride1, x.stride2) > 0"]
         for tensor, box, chunks in (("x", (tile.ih, tile.iw), tile.staged), ("out", (th, tw), warps)):
-            args += [
-                tensor_map(f"{tensor}_map", tensor, dtype, (1, *box, 8 * chunks), 16 * chunks * (chunks > 1))
-            ]
+            swizzle = 16 * chunks if chunks > 1 else 0
+            args += [tensor_map(f"{tensor}_map", tensor, dtype, (1, *box, 8 * chunks), swizzle)]
     shared = tile.end + 1024
     only = launch(halo_mma, grid, args, constants, warps=warps, shared=shared, dependent=bool(dependent))
     return Manifest(requires=tuple(requires), launches=(only,))
@@ -140,14 +136,17 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     fitting = [sizes for sizes in tiles if _is_practical(_tile(**shape, **sizes), sizes["warps"], target)]
     for rank, sizes in enumerate(fitting):
         if has_tma:
-            aheads = (0, 64) if rank < 2 else (0,)
+            aheads = (0, describe.ALL_AT_ONCE) if rank < 2 else (0,)
             yield from (
                 common | sizes | {"tma": 1} | start
                 for start in describe.launch_classes(problem, target, *aheads)
             )
         # In a kernel of a few microseconds, threads start their copies sooner than TMA does.
         if not has_tma or problem.traffic < 16 << 20:
-            yield from (common | sizes | start for start in describe.launch_classes(problem, target, 64))
+            yield from (
+                common | sizes | start
+                for start in describe.launch_classes(problem, target, describe.ALL_AT_ONCE)
+            )
 
 
 def _is_practical(tile: Tile, warps: int, target: Target) -> bool:
@@ -157,10 +156,8 @@ def _is_practical(tile: Tile, warps: int, target: Target) -> bool:
 
 def _fitted(problem: Conv, high: int, wide: int, warps: int, fold: int) -> dict[str, int]:
     """The smallest tile that covers the image in as few steps as one of `high` by `wide`."""
-    needed = (
-        describe.balanced(problem.rows.outputs, high),
-        max(describe.balanced(problem.columns.outputs, wide), 7),
-    )
+    rows, columns = problem.rows.outputs, problem.columns.outputs
+    needed = cdiv(rows, cdiv(rows, high)), max(cdiv(columns, cdiv(columns, wide)), 7)
     th, tw = (next(size for size in _SIZES if size >= least) for least in needed)
     tw += tw % fold
     return {"th": th + th % 2 * (tw <= 8 * fold), "tw": tw, "warps": warps, "fold": fold}

@@ -6,7 +6,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.conv2d import halo_moves, halo_sums, warp
+from kernelpool.kernels.conv2d import halo_copies, halo_products
+from kernelpool.kernels.conv2d import warp_ptx as warp
 from kernelpool.kernels.conv2d.pixels import store_one_by_one
 from kernelpool.kernels.conv2d.prefetch import fetch_ahead
 
@@ -43,31 +44,31 @@ def halo_mma(
         fetch_ahead(x, ahead, DEPENDENT)
     wait_for_inputs(DEPENDENT)
     if x_map is not None:
-        halo_moves.load_box(shared, source, tile)
-    halo_moves.copy_filters(shared, w, sizes.k, first_k, tile)
+        halo_copies.load_box(shared, source, tile)
+    halo_copies.copy_filters(shared, w, sizes.k, first_k, tile)
     if x_map is None:
-        halo_moves.load_by_threads(shared, x, xs, rows, columns, c, source, tile)
-    starts = halo_sums.biases(bias, warp_k, sizes, tile)
+        halo_copies.load_by_threads(shared, x, xs, rows, columns, c, source, tile)
+    starts = halo_products.biases(bias, warp_k, sizes, tile)
     warp.finish_copies()
     if x_map is not None:
         ptx.wait(shared + tile.barrier, 0)
 
     member = warp_c - (warp_k + thread % 32 // 4) // tile.kg * tile.cg
-    pairs, spoilt = halo_sums.of_warp(
+    pairs, spoilt = halo_products.warp_sums(
         shared, (warp_c - first_c) // 8, member, starts, tile, x.dtype.element_ty
     )
     # Once every warp has voted, none reads the inputs any more, and the outputs take their place.
     if gl.max(spoilt.to(gl.int32), 0) == 0:
-        halo_sums.lay_down(shared, pairs, tile)
+        halo_products.lay_down(shared, pairs, tile)
         if out_map is None:
             warp.synchronise()
-            halo_moves.store_by_threads(
+            halo_copies.store_by_threads(
                 shared, out, ys, rows, columns, sizes.k, (first_k, column, row, image), tile
             )
         else:
             fence_async_shared()
             warp.synchronise()
-            halo_moves.store_box(shared, (first_k, column, row, image))
+            halo_copies.store_box(shared, (first_k, column, row, image))
     else:
         call = (x, w, bias, out, xs, ws, ys, rows, columns, sizes)
         for start in range(0, tile.th * tile.tw, 4):

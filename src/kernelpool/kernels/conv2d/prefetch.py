@@ -1,6 +1,6 @@
-"""Brings the input into L2 ahead of the blocks that read it. sm_90 and later.
+"""Brings a tensor into L2 ahead of the blocks that read it. sm_90 and later.
 
-Blocks run in about the order of the input's memory. So each is given an equal share of it, and asks for the
+Blocks run in about the order of the tensor's memory. So each is given an equal share of it, and asks for the
 share of a block that starts later, in one long request in place of that block's many short ones.
 """
 
@@ -12,9 +12,8 @@ import triton.language as tl
 def fetch_ahead(x: tl.tensor, ahead: tl.tuple, DEPENDENT: tl.constexpr) -> None:
     """This is safe before `wait_for_inputs`, so the first blocks also ask for their own share."""
     if DEPENDENT:
-        block = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(
-            0
-        ) + tl.program_id(0)
+        line = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+        block = line * tl.num_programs(0) + tl.program_id(0)
         _fetch(x, ahead, block, block < ahead.blocks)
         _fetch(x, ahead, block + ahead.blocks, True)
 

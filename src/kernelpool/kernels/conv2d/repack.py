@@ -38,14 +38,10 @@ def repack_operands(
 @triton.jit
 def _copy(tensor: tl.tuple, cg: tl.tensor, block: tl.tensor) -> None:
     if block >= 0 and block < tensor.blocks:
-        item = (block * CHUNKS + tl.arange(0, CHUNKS)).to(tl.uint32)[:, None]
         in_group = tl.cdiv(cg, 8)
         in_pixel = in_group * tensor.groups
-        pixel, chunk = (
-            item // RUN // in_pixel.to(tl.uint32) * RUN + item % RUN,
-            item // RUN % in_pixel.to(tl.uint32),
-        )
-        pixel, chunk = pixel.to(tl.int32), chunk.to(tl.int32)
+        run = (block * CHUNKS + tl.arange(0, CHUNKS)[:, None]) // RUN
+        pixel, chunk = run // in_pixel * RUN + tl.arange(0, CHUNKS)[:, None] % RUN, run % in_pixel
         line, lane = pixel // tensor.width, tl.arange(0, 8)[None, :]
         member, is_pixel = chunk % in_group * 8 + lane, pixel < tensor.pixels
         at = offset(tensor, line // tensor.height, line % tensor.height, pixel % tensor.width)

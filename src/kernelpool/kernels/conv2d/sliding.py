@@ -98,10 +98,8 @@ def sliding_wgmma(
         start += gl.load(bias + biased, biased < sizes.k).to(gl.float32)[None, :]
     image, column = _columns(columns, STORED)
     channel = first_k + gl.arange(0, BN, gl.SliceLayout(0, STORED))[None, :]
-    written, is_written = (
-        offset(ys, image, 0, column) + channel * ys.c,
-        (image < sizes.n) & (channel < sizes.k),
-    )
+    written = offset(ys, image, 0, column) + channel * ys.c
+    is_written = (image < sizes.n) & (channel < sizes.k)
 
     for row in range(first_row, gl.minimum(first_row + band, rows.outputs)):
         top += SH
@@ -161,9 +159,8 @@ def _stage_filters(
     filters = gl.allocate_shared_memory(w.dtype.element_ty, [R, BN, BK], gl.NVMMASharedLayout(2 * BK, 16, 2))
     # Clamped, not masked: a spare weight meets a zero, and a spare filter's sums are dropped.
     term = gl.minimum(gl.maximum(gl.arange(0, BK, gl.SliceLayout(0, LOADED))[None, :] - early, 0), S * C - 1)
-    channel = gl.minimum(
-        first_k + _filter_of(gl.arange(0, BN, gl.SliceLayout(1, LOADED)), VECTOR)[:, None], sizes.k - 1
-    )
+    member = _filter_of(gl.arange(0, BN, gl.SliceLayout(1, LOADED)), VECTOR)[:, None]
+    channel = gl.minimum(first_k + member, sizes.k - 1)
     pointer = w + (offset(ws, channel, 0, term // C) + term % C * ws.c)
     loaded: gl.tuple = ()
     for down in gl.static_range(R):
@@ -187,7 +184,10 @@ def kernel(
     vector: int = 1,
     bias: int = 0,
 ) -> Manifest:
-    """Rows are shared out so each SM has `blocks`."""
+    """A block has `bn` filters, and rows are shared out so that each SM has `blocks`.
+
+    `paired` reads x two values at a time, and `vector` writes eight channels at a time.
+    """
     requires = [
         *describe.operands(dtype, bias),
         "g == 1",

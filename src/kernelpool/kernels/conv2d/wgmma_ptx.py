@@ -1,9 +1,9 @@
-"""Hopper's warpgroup products, over the shared addresses of `warp.py`."""
+"""Hopper's warpgroup products, over the shared addresses of `warp_ptx.py`."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kernelpool.kernels.conv2d import warp
+from kernelpool.kernels.conv2d import warp_ptx as warp
 
 
 @gluon.jit

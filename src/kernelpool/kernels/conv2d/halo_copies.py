@@ -6,7 +6,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kernelpool.kernels.conv2d import warp
+from kernelpool.kernels.conv2d import warp_ptx as warp
 from kernelpool.kernels.conv2d.pixels import inside, offset
 
 
@@ -32,9 +32,8 @@ def load_box(shared: gl.tensor, place: gl.tuple, tile: gl.tuple) -> None:
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$6], $7; "
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$5], BOX, [$6]"
     )
-    _on_box(
-        TEXT, 0, place, (shared, shared + tile.barrier, gl.to_tensor(tile.ih * tile.iw * tile.staged * 16))
-    )
+    size = gl.to_tensor(tile.ih * tile.iw * tile.staged * 16)
+    _on_box(TEXT, 0, place, (shared, shared + tile.barrier, size))
 
 
 @gluon.jit
@@ -88,16 +87,12 @@ def load_by_threads(
         item = step + warp.threads()
         pixel = gl.minimum(item // SHARERS, tile.ih * tile.iw - 1)
         at_row, at_column = top + pixel // tile.iw, left + pixel % tile.iw
-        pointer, has_pixel = (
-            origin + offset(xs, 0, at_row, at_column),
-            inside(at_row, rows) & inside(at_column, columns),
-        )
+        pointer = origin + offset(xs, 0, at_row, at_column)
+        has_pixel = inside(at_row, rows) & inside(at_column, columns)
         for i in gl.static_range(tile.used if tile.planar_x else 1):
             chunk = i + item % SHARERS
-            at, is_read = (
-                warp.swizzled(pixel * tile.staged + chunk, tile.staged),
-                has_pixel & (first_c + chunk * 8 < c),
-            )
+            at = warp.swizzled(pixel * tile.staged + chunk, tile.staged)
+            is_read = has_pixel & (first_c + chunk * 8 < c)
             if tile.planar_x:
                 warp.write_pairs(shared + at, warp.gather(pointer + i * 8 * xs.c, xs.c, is_read))
             else:

@@ -10,7 +10,7 @@ channels of four pixels and the columns are 4 channels of two, so a wide filter 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kernelpool.kernels.conv2d import warp
+from kernelpool.kernels.conv2d import warp_ptx as warp
 
 
 @gluon.jit
@@ -28,7 +28,7 @@ def biases(bias: gl.tensor, warp_k: gl.tensor, sizes: gl.tuple, tile: gl.tuple) 
 
 
 @gluon.jit
-def of_warp(
+def warp_sums(
     shared: gl.tensor,
     first: gl.tensor,
     member: gl.tensor,
@@ -62,7 +62,7 @@ def of_warp(
 
 @gluon.jit
 def lay_down(shared: gl.tensor, pairs: gl.tuple, tile: gl.tuple) -> None:
-    """Write what `of_warp` gave to shared memory, as [th, tw, channels].
+    """Write what `warp_sums` gave to shared memory, as [th, tw, channels].
 
     Lanes beyond the tile's width have computed its last column again, and write that.
     """

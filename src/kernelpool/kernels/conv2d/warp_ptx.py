@@ -85,10 +85,8 @@ def gather(pointer: gl.tensor, step: gl.tensor, is_read: gl.tensor) -> gl.tuple:
     halves = pointer.to(gl.pointer_type(gl.uint16))
     pairs: gl.tuple = ()
     for i in gl.static_range(0, 8, 2):
-        low, high = (
-            gl.load(halves + i * step, is_read, other=0),
-            gl.load(halves + (i + 1) * step, is_read, other=0),
-        )
+        low = gl.load(halves + i * step, is_read, other=0)
+        high = gl.load(halves + (i + 1) * step, is_read, other=0)
         pairs += (low.to(gl.int32) | high.to(gl.int32) << 16,)
     return pairs
 
