@@ -6,7 +6,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelpool.kernels.common import mxfp4
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.describe import ints, launch, strided
+from kernelpool.kernels.common.describe import ints, launch, members
 from kernelpool.manifest import Arg, Launch, Workspace
 
 _GROUPS = 32  # for each block
@@ -50,15 +50,16 @@ def arrange(
 
 def arranging(name: str, dtype: str, *, reorder: bool, dependent: bool = False) -> tuple[Launch, Workspace]:
     """For x or w. The workspace is called `arranged_x` or `arranged_w`."""
-
-    def renamed(parameter: str, args: list[Arg]) -> list[Arg]:
-        return [Arg(f"{parameter}.{arg.name.partition('.')[2]}", arg.type, arg.value) for arg in args]
-
     rows = f"{name}.size0"
     workspace = Workspace(f"arranged_{name}", f"{4 if dtype == 'fp16' else 2} * {rows} * k")
-    args = [*renamed("source", strided(name, dtype, 2)), Arg("arranged", "*bf16", workspace.name)]
-    args += renamed("scale", strided(f"{name}_scale", dtype, 2)) if dtype == "uint8" else []
+    args = [*_matrix("source", name, dtype), Arg("arranged", "*bf16", workspace.name)]
+    if dtype == "uint8":
+        args += _matrix("scale", f"{name}_scale", dtype)
     grid, constants = [f"{rows} * cdiv(k, {32 * _GROUPS})"], {"GROUPS": _GROUPS, "REORDER": reorder}
-    return launch(
-        arrange, grid, [*args, *ints(groups="k // 32")], constants, warps=2, dependent=dependent
-    ), workspace
+    args += ints(groups="k // 32")
+    return launch(arrange, grid, args, constants, warps=2, dependent=dependent), workspace
+
+
+def _matrix(parameter: str, tensor: str, dtype: str) -> list[Arg]:
+    steps = ints(wide=True, step0=f"{tensor}.stride0", step1=f"{tensor}.stride1")
+    return members(parameter, [Arg("at", f"*{dtype}", tensor), *steps])

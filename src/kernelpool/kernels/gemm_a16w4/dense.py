@@ -1,14 +1,13 @@
 """For many rows of x: decode once into a workspace, and run the dense kernel on that."""
 
-import dataclasses
 import itertools
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from kernelpool.kernels.common.describe import Parameters, vectorisable
 from kernelpool.kernels.common.matmul import manifest as matmul
 from kernelpool.kernels.common.matmul.space import tiled
+from kernelpool.kernels.common.restating import restated
 from kernelpool.kernels.gemm_a16w4.arranged import arranging
 from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands
 from kernelpool.manifest import Manifest
@@ -24,18 +23,13 @@ def kernel(x: str = "bf16", out: str = "bf16", bias: int = 0, layout: str = "", 
     needs = [*operands.conditions, "x.dtype != 'fp16'", "w_layout != 'shuffled'"]
     needs += [need for name in decoded for need in vectorisable(name, "uint8", 2)]
     dense = matmul.manifest(_dense_operands(operands), matmul.Tiling(**tiling), [])
-    facts = _dense_facts(decoded)
-
-    def restated(text: str) -> str:
-        return re.sub(r"[\w.]+", lambda word: facts.get(word[0], word[0]), text)
-
-    (product,) = dense.launches
-    args = tuple(dataclasses.replace(arg, value=restated(arg.value)) for arg in product.args)
-    product = dataclasses.replace(product, args=args, grid=tuple(map(restated, product.grid)))
+    product = restated(dense, _dense_facts(decoded))
     steps = [arranging(name, "uint8", reorder=name == "w" and layout == "paired") for name in decoded]
     launches, workspace = zip(*steps, strict=True)
     return Manifest(
-        requires=(*needs, *map(restated, dense.requires)), launches=(*launches, product), workspace=workspace
+        requires=(*needs, *product.requires),
+        launches=(*launches, *product.launches),
+        workspace=(*workspace, *product.workspace),
     )
 
 
