@@ -5,25 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from kernelpool.errors import BuildError
-
 SOURCE = Path(__file__).parents[1] / "src"
 BINARIES = "binaries-v1"
 
 
-# Triton 3.8 refuses a view of shared memory that is smaller than its source; the README states the limit.
-REFUSED_BY_TRITON_3_8 = (
-    "test_every_family_builds[moe-sm_90]",
-    "test_the_compiler_keeps_what_the_kernel_relies_on[blockscale-b=2-tiling6]",
-)
-
-
 def pytest_collection_modifyitems(items):
-    for item in (item for item in items if item.name in REFUSED_BY_TRITON_3_8):
-        import triton
-
-        is_refused = triton.__version__.startswith("3.8.")
-        item.add_marker(pytest.mark.xfail(is_refused, reason="Triton 3.8", raises=BuildError, strict=True))
     marked = [item for item in items if item.get_closest_marker("gpu")]
     if marked:
         import torch

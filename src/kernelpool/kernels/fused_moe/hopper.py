@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, members, next_pow2
+from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
 from kernelpool.kernels.fused_moe.hopper_projection import hopper_projection
-from kernelpool.kernels.fused_moe.hopper_ring import CONSUMERS, SLAB
+from kernelpool.kernels.fused_moe.hopper_ring import CONSUMERS, FIRST_SLAB_SCALE, LOADERS, SLAB
 from kernelpool.kernels.fused_moe.kind import Kind
 from kernelpool.kernels.fused_moe.routing import MOST_BANDS
 from kernelpool.kernels.fused_moe.stages import LISTED, PAIRS, Projection, slots_for, sorted_manifest, summing
@@ -32,6 +33,7 @@ def kernel(
     band: int = 0,
     blocks: int = 1,
     discard: int = 0,
+    x: int = 0,
 ) -> Manifest:
     """Tiles of `head` + `tail` pairs, with `slabs` of weights for each consumer in each projection.
 
@@ -45,14 +47,15 @@ def kernel(
 
     def project(projection: Projection, args: list[Arg]) -> Launch:
         if projection.is_first:
-            return _launch(projection, args, head, tail, slabs1, once=1)
-        return _launch(projection, [*args, *bands], head, tail, slabs2, once2)
+            return _launch(projection, args, head, tail, slabs1, 1, x)
+        return _launch(projection, [*args, *bands], head, tail, slabs2, once2, x)
 
     bk = int(_ROW_BYTES / parsed.w_bytes)
     requires = [] if parsed.reordered else [f"d % {bk} == 0", f"i % {bk} == 0"]
     requires += ["x.span < 1 << 31", f"max(t * (d + 256), {PAIRS} * (i + 256)) < 1 << 31"]
     requires += [f"{w}.stride0 >= {w}.size1 * {w}.stride1 and {w}.stride1 >= {w}.size2" for w in ("w1", "w2")]
     requires += ["not interleaved", f"{slabs1} == 2"] * parsed.block  # so that a slab has one scale
+    requires += [f"{head + tail} <= {FIRST_SLAB_SCALE.value}"] * parsed.block
     requires += [f"d % {bn2} == 0"] * bool(band)
     free = 512 - 3 * _registers(parsed, head, tail, slabs2)[1]
     registers = min(free // blocks // 8 * 8, 96)
@@ -60,7 +63,9 @@ def kernel(
     return sorted_manifest(parsed, head + tail, project, total, requires)
 
 
-def _launch(projection: Projection, args: list[Arg], head: int, tail: int, slabs: int, once: int) -> Launch:
+def _launch(
+    projection: Projection, args: list[Arg], head: int, tail: int, slabs: int, once: int, x: int
+) -> Launch:
     kind, w, bn = projection.kind, projection.w, slabs * _SLAB_ROWS
     seen_as, stored = ("int32", 4) if kind.reordered else (kind.q, 1)  # TMA sees MXFP4 as words of 4 bytes
     expert, row, length = (f"({w}.{fact} // {stored})" for fact in ("stride0", "stride1", "size2"))
@@ -80,13 +85,15 @@ def _launch(projection: Projection, args: list[Arg], head: int, tail: int, slabs
     stages = min((shared_limit("sm_90") - _SPARE_BYTES) // stage, 8)
     consumer, block = _registers(kind, head, tail, slabs)
     constants: dict[str, Constant] = {name.lower(): value for name, value in projection.constants.items()}
-    constants |= {"head": head, "tail": tail, "slabs": slabs, "stages": stages, "registers": consumer}
+    constants |= {"head": head, "tail": tail, "slabs": slabs, "stages": stages, "registers": consumer, "x": x}
     return launch(
         hopper_projection,
         [f"min(cus, {PAIRS} * {projection.strips(bn)})"],
         [Arg("w", "tensormap", w, tensor_map=boxes), *args, *members("loads", loads)],
         {f"C.{name}": value for name, value in constants.items()},
         dependent=True,
+        shared=BARRIER_BYTES.value + stages * 4 * LOADERS.value * kind.block,
+        enable_fp_fusion=True,
         maxnreg=block,
     )
 

@@ -10,25 +10,29 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.language import debug_barrier
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
+from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.common.hopper.loops import along, summed, zeros
+from kernelpool.kernels.common.hopper.ring import Ring, start
 from kernelpool.kernels.fused_moe.epilogue import (
     activate,
     finish,
     gate_and_up,
     pair_factors,
     row_terms,
-    weight_rows,
 )
-from kernelpool.kernels.fused_moe.hopper_loops import decoded_and_summed, slab_rows, summed, zeros
+from kernelpool.kernels.fused_moe.hopper_mxfp4 import decoded_and_summed
 from kernelpool.kernels.fused_moe.hopper_ring import (
     CONSUMERS,
+    FIRST_SLAB_SCALE,
     SLAB,
     Job,
-    Ring,
     first_column,
     load,
-    new_ring,
     pairs_axis,
     prefetch_weights,
+    scales_address,
+    set_up_ring,
+    slab_rows,
 )
 from kernelpool.kernels.fused_moe.routing import locate, rows_at
 
@@ -42,8 +46,8 @@ def _store(
     values = gl.convert_layout(values.to(job.out.dtype.element_ty), LAYOUT)
     index = pairs_axis(ring, PART, gl.SliceLayout(0, LAYOUT))[None, :]
     columns = column + gl.arange(0, COLUMNS, gl.SliceLayout(1, LAYOUT))[:, None]
-    start = job.out + tile[1].to(gl.int64) * job.n
-    gl.store(start + (index * job.n + columns), values, (index < tile[2]) & (columns < job.n))
+    first_row = job.out + tile[1].to(gl.int64) * job.n
+    gl.store(first_row + (index * job.n + columns), values, (index < tile[2]) & (columns < job.n))
 
 
 @gluon.jit
@@ -53,14 +57,24 @@ def _look_up(ring: Ring, job: Job, tile: gl.tuple, CONSUMER: gl.constexpr, C: gl
     terms: gl.tuple = ()
     factors: gl.tuple = ()
     for slab in gl.static_range(C.slabs):
-        column = first_column(strip, CONSUMER, slab, C.slabs, C.gating)
-        w_rows = slab_rows(job, column, slab, zeros(ring.parts[0]), C.slabs, C.gating)
+        w_rows = slab_rows(job, strip, CONSUMER, slab, zeros(ring, 1)[0], C)
         terms += (row_terms(job.scales, job.bias, expert, w_rows, C.scaling),)
-    for part in gl.static_range(len(ring.parts)):
+    for part in gl.static_range(len(ring.rights)):
         index = pairs_axis(ring, part, gl.BlockedLayout([1], [32], [4], [0]))
         pairs, rows = rows_at(job.order, job.top, first + index, index < count)
         factors += (pair_factors(job.scales, job.routing, pairs, rows, index < count, C.scaling),)
     return terms, factors
+
+
+@gluon.jit
+def _block_scale(C: gl.constexpr, step: gl.tuple, sums: gl.tuple, PIECE: gl.constexpr) -> gl.tuple:
+    """For `summed`. A slab lies within one block."""
+    scales = scales_address(step[0], C)
+    of_w = ptx.read(scales + 4 * (FIRST_SLAB_SCALE + PIECE), 1, 1)
+    factors: gl.tuple = ()
+    for part in gl.static_range(len(sums)):
+        factors += (along(scales + 4 * C.head * part, sums[part], PIECE, False) * of_w,)
+    return factors
 
 
 @gluon.jit
@@ -71,23 +85,15 @@ def _tile(
     looked_up: gl.tuple,
     cursor: gl.tuple,
     CONSUMER: gl.constexpr,
-    PARTS: gl.constexpr,
     C: gl.constexpr,
 ) -> tuple:
-    sums: gl.tuple = ()
-    columns: gl.tuple = ()
-    block_rows: gl.tuple = ()
-    for slab in gl.static_range(C.slabs):
-        columns += (first_column(tile[3], CONSUMER, slab, C.slabs, C.gating),)
-        for part in gl.static_range(PARTS):
-            sums += (zeros(ring.parts[part]),)
-        if C.scaling == "block":  # a slab lies within one block
-            block_rows += (weight_rows(gl.minimum(columns[slab], job.n - 1), slab, job.n, C.gating),)
-
+    PARTS: gl.constexpr = len(ring.rights)
     if C.scaling == "mx":
-        sums, cursor = decoded_and_summed(ring, job, tile[0], sums, columns, cursor, CONSUMER, C.gating)
+        sums, cursor = decoded_and_summed(ring, cursor, job, tile, CONSUMER, C)
     else:
-        sums, cursor = summed(ring, job, tile, sums, block_rows, cursor, CONSUMER, C.slabs)
+        SCALE: gl.constexpr = _block_scale if C.scaling == "block" else None
+        steps = job.k // ring.lefts.shape[2]
+        sums, cursor = summed(ring, cursor, steps, CONSUMER * C.slabs, C.slabs, C, SCALE)
 
     terms, factors = looked_up
     for part in gl.static_range(PARTS):
@@ -95,13 +101,14 @@ def _tile(
         halves: gl.tuple = ()
         for slab in gl.static_range(C.slabs):
             values = finish(sums[slab * PARTS + part], spread, _laid_out(terms[slab], sums[part]))
+            column = first_column(tile[3], CONSUMER, slab, C.slabs, C.gating)
             if C.gating is None:
                 values = values if C.act is None else activate(values, None, C.act)
-                _store(ring, job, tile, values, columns[slab], part)
+                _store(ring, job, tile, values, column, part)
             else:
                 halves += gate_and_up(values) if C.slabs == 1 else (values,)
         if C.gating is not None:
-            _store(ring, job, tile, activate(halves[0], halves[1], C.act), columns[0], part)
+            _store(ring, job, tile, activate(halves[0], halves[1], C.act), column, part)
     return cursor
 
 
@@ -135,7 +142,9 @@ def _locate(job: Job, work: gl.tensor, total: gl.tensor) -> tuple:
 @gluon.jit
 def _multiply(ring: Ring, job: Job, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
     """The second projection's tiles can be shorter than a trip to L2, so it looks them up a tile early."""
-    total, cursor = gl.load(job.tiles), (gl.to_tensor(0), gl.to_tensor(0))
+    total, cursor = gl.load(job.tiles), start(False)
+    if C.x & 2 and CONSUMER > 0:
+        ptx.turn_give(0)
     stride = gl.num_programs(0)
     if total > 0:
         if job.order is None:
@@ -154,10 +163,10 @@ def _multiply(ring: Ring, job: Job, CONSUMER: gl.constexpr, C: gl.constexpr) -> 
             else:
                 tile = _locate(job, work, total)
                 looked_up = _look_up(ring, job, tile, CONSUMER, C)
-            if len(ring.parts) == 2 and tile[2] > ring.parts[0].shape[1]:
-                cursor = _tile(ring, job, tile, looked_up, cursor, CONSUMER, 2, C)
+            if len(ring.rights) == 2 and tile[2] > ring.rights[0].shape[1]:
+                cursor = _tile(ring, job, tile, looked_up, cursor, CONSUMER, C)
             else:
-                cursor = _tile(ring, job, tile, looked_up, cursor, CONSUMER, 1, C)
+                cursor = _tile(ring.with_parts(ring.rights[:1]), job, tile, looked_up, cursor, CONSUMER, C)
             if job.bands is not None:
                 _report(job, work, total, C.slabs * SLAB)
 
@@ -181,14 +190,14 @@ def hopper_projection(
     DEPENDENT: gl.constexpr,
 ) -> None:
     """`hopper_ring` finds the tensor map by this function's name and as its first parameter."""
-    ring = new_ring(w.dtype, C.stages, C.slabs, C.head, C.tail, C.scaling == "mx")
+    ring = set_up_ring(w.dtype, C)
     strips = gl.cdiv(n, CONSUMERS * C.slabs * SLAB // (1 if C.gating is None else 2))
     job = Job(tiles, order, top, n, k, strips, out, scales, bias, routing, bands)
     prefetch_weights(ring, job, loads, C.slabs, C.gating)
     wait_for_inputs(DEPENDENT)
     gl.warp_specialize(
         [
-            (load, (ring, job, a, loads, C.slabs, C.gating, C.scaling)),
+            (load, (ring, job, a, loads, C)),
             (_multiply, (ring, job, 0, C)),
             (_multiply, (ring, job, 1, C)),
         ],

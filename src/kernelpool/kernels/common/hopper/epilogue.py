@@ -8,6 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.language import debug_barrier
 
 from kernelpool.kernels.common.hopper import ptx, schedule
+from kernelpool.kernels.common.hopper.loops import along, piece_layout
+from kernelpool.kernels.common.hopper.ring import as_box
 from kernelpool.kernels.common.hopper.schedule import Sizes
 
 # Triton 3.6 has this under another name.
@@ -16,27 +18,10 @@ _async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_glo
 
 class Output(NamedTuple):
     descriptor: Any
-    chunks: Any  # the staging buffers, as matrices
-    boxes: Any  # the same, in the descriptor's three dimensions
+    staging: Any  # buffers in the shape of the descriptor's box, or None
     pointer: Any
     batch_stride: Any
     row_stride: Any
-
-
-@gluon.constexpr_function
-def piece_layout(width: int, bk: int) -> Any:
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, width, bk // 4])
-
-
-@gluon.jit
-def along(vector: gl.tensor, PIECE: gl.constexpr, IS_ROWS: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    """From fp32 values in shared memory, those for a piece's rows or else its columns."""
-    if IS_ROWS:
-        rows = gl.arange(0, 64, gl.SliceLayout(1, piece_layout(G.width, G.bk)))
-        return ptx.read(vector + 256 * PIECE + 4 * rows, 2, 1)[:, None]
-    else:
-        columns = gl.arange(0, G.width, gl.SliceLayout(0, piece_layout(G.width, G.bk)))
-        return ptx.read(vector + 4 * columns, G.width // 4, 2)[None, :]
 
 
 @gluon.jit
@@ -48,13 +33,14 @@ def apply_factors(pieces: gl.tuple, turn: gl.tensor, FIRST: gl.constexpr, G: gl.
         schedule.await_factors(turn, G)
         slot = schedule.slot_of(turn, G)[0]
         finished: gl.tuple = ()
-        for wave in gl.static_range(G.waves):
+        for wave in gl.static_range(len(pieces)):
             piece = pieces[wave].to(gl.float32)
+            shift = 512 * wave if G.x & 8 else 0
             if G.row_scales:
-                piece *= along(slot, FIRST + wave, not G.swap, G)
-                piece *= along(slot + 4 * G.bm, FIRST + wave, G.swap, G)
+                piece *= along(slot, piece, FIRST + wave % G.waves, not G.swap)
+                piece *= along(slot + 4 * G.bm + shift, piece, FIRST + wave, G.swap)
             if G.has_bias:
-                bias = along(slot + G.slot_bytes - 4 * G.bn, FIRST + wave, G.swap, G)
+                bias = along(slot + G.slot_bytes - 4 * G.bn + shift, piece, FIRST + wave, G.swap)
                 piece += gl.where(schedule.part(G) == 0, bias, 0.0)
             finished += (piece,)
         schedule.release_factors(turn, G)
@@ -66,7 +52,7 @@ def _cut(piece: gl.tensor, G: gl.constexpr) -> gl.tuple:
     """Chunks of columns, in order. No value leaves its register."""
     half: gl.constexpr = piece.shape[1] // 2
     if half < G.chunk:
-        return (gl.convert_layout(piece, piece_layout(G.chunk, G.bk), assert_trivial=True),)
+        return (gl.convert_layout(piece, piece_layout(G.chunk, 1024 // G.bk), assert_trivial=True),)
     else:
         left, right = piece.reshape([64, 2, half]).permute([0, 2, 1]).split()
         return _cut(left, G) + _cut(right, G)
@@ -78,10 +64,9 @@ def store_by_tma(
 ) -> None:
     """The stores drain while the next tile is summed."""
     batch, x_row, w_row = corner
-    chunk_bytes: gl.constexpr = 8 * G.chunk * output.chunks.dtype.primitive_bitwidth
-    first: gl.constexpr = G.staging // chunk_bytes + FIRST // G.waves * G.buffers
+    first: gl.constexpr = FIRST // G.waves * G.buffers
     chunks: gl.tuple = ()
-    for wave in gl.static_range(G.waves):
+    for wave in gl.static_range(len(pieces)):
         chunks += _cut(pieces[wave], G)
     # With a buffer for every chunk, one wait and one fence serve them all.
     group: gl.constexpr = G.buffers if G.buffers == len(chunks) else 1
@@ -89,7 +74,7 @@ def store_by_tma(
         tma.store_wait(G.buffers - group)
         debug_barrier()
         for index in gl.static_range(start, start + group):
-            buffer = output.chunks.index(first + index % G.buffers)
+            buffer = output.staging.index(first + index % G.buffers)
             (buffer.permute((1, 0)) if G.swap else buffer).store(chunks[index].to(buffer.dtype))
         fence_async_shared()
         debug_barrier()
@@ -97,7 +82,7 @@ def store_by_tma(
             row = 64 * (FIRST + index * G.chunk // G.width)
             column = index * G.chunk % G.width
             place = [batch, x_row + (column if G.swap else row), w_row + (row if G.swap else column)]
-            _async_store(output.descriptor, place, output.boxes.index(first + index % G.buffers))
+            _async_store(output.descriptor, place, as_box(output.staging.index(first + index % G.buffers)))
 
 
 @gluon.jit

@@ -4,17 +4,17 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from kernelpool.kernels.common.describe import cdiv
+from kernelpool.kernels.common.hopper import ring
 from kernelpool.kernels.common.matmul.manifest import Operands
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import shared_limit
 
-ROW_BYTES = 128  # of K in each step: one swizzle atom, and one block of scales
-PIECE_ROWS = 64  # of one wgmma
+ROW_BYTES: int = ring.ROW_BYTES.value
+PIECE_ROWS: int = ring.PIECE_ROWS.value
 _MOST_CLUSTER_BLOCKS = 8
 _SLOT_STEPS = 8  # a row's block scales for so many steps fill a 32-byte sector
 _MOST_STAGES = 12
-_COMPILER_BYTES = 256  # what Triton may keep in shared memory for its warp specialisation
+_COMPILER_BYTES = 224  # what Triton may keep in shared memory for its warp specialisation
 _RESERVED_BYTES = 1024  # by the driver, for each resident block
 
 
@@ -30,6 +30,7 @@ class Tiling:
     resident: int = 1  # blocks that fit an SM; a second lets the next launch start beside this one
     buffers: int = 0  # of each consumer, for TMA stores; with none, each cluster has only one tile
     paired: int = 0  # a lone consumer of one fp8 piece keeps two steps in flight
+    x: int = 0
     # The rest are launch arguments.
     ahead: int = 0  # the MiB prefetched in all while the launch before this one finishes
     early: int = 0  # the next launch may start when this one has its inputs, not after its last load
@@ -50,6 +51,7 @@ class Geometry:
     share_w: int
     buffers: int
     paired: int
+    x: int
     row_scales: int
     block_scales: int
     has_bias: int
@@ -59,13 +61,10 @@ class Geometry:
     chunk: int  # the columns of a piece in one TMA store
     x_box: int  # the rows in one TMA load
     w_box: int
-    # Byte offsets in the arena, which is Triton's only allocation.
-    x_ring: int
-    w_ring: int
-    staging: int
-    arena_bytes: int
-    pitch: int  # fp32 values in a row of the partial tile, which takes the rings' place
-    # The barriers and then the factors lie above Triton's shared memory.
+    arena_bytes: int  # the ring's, or the partial tile's if that is larger
+    staging_bytes: int
+    pitch: int  # fp32 values in a row of the partial tile, which takes the ring's place
+    # The factors and then the barriers lie above Triton's shared memory.
     slots: int
     slot_steps: int
     slot_bytes: int  # the block scales of so many steps, or the row scales and bias of a tile
@@ -84,7 +83,7 @@ def geometry_of(operands: Operands, tiling: Tiling) -> Geometry:
     limit = (shared_limit("sm_90") + _RESERVED_BYTES) // tiling.resident - _RESERVED_BYTES - _COMPILER_BYTES
     for stages in range(_MOST_STAGES, 1, -1):
         geometry = _with_stages(operands, tiling, stages)
-        if geometry.arena_bytes + geometry.control_bytes <= limit:
+        if geometry.arena_bytes + geometry.staging_bytes + geometry.control_bytes <= limit:
             _check(operands, geometry)
             return geometry
     raise ValueError(f"{tiling} does not fit shared memory")
@@ -93,13 +92,11 @@ def geometry_of(operands: Operands, tiling: Tiling) -> Geometry:
 def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
     bm, bn = tiling.bm, tiling.bn
     height, width = (bn, bm) if tiling.swap else (bm, bn)
-    piece_bytes, out_bytes = PIECE_ROWS * ROW_BYTES, DTYPE_BYTES[operands.out]
+    out_bytes = DTYPE_BYTES[operands.out]
     chunk = min(width, ROW_BYTES // out_bytes)
-    pieces = cdiv(stages * width, PIECE_ROWS) * piece_bytes
-    staging = pieces + stages * height * ROW_BYTES
     # The padding spreads a warp's stores over all banks.
     pitch = bn + (4 if tiling.swap else 8)
-    stored = staging + tiling.consumers * tiling.buffers * PIECE_ROWS * chunk * out_bytes
+    partial_bytes = 0 if tiling.buffers else 4 * bm * pitch
     is_block = operands.scales == "block"
     slots = (2 if bm > 64 else 4) if is_block else 1
     factors = (
@@ -121,15 +118,13 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
         chunk=chunk,
         x_box=math.gcd(bm // tiling.share_x, 256),
         w_box=math.gcd(bn // tiling.share_w, 256),
-        x_ring=0 if tiling.swap else pieces,
-        w_ring=pieces if tiling.swap else 0,
-        staging=staging,
-        arena_bytes=stored if tiling.buffers else max(stored, cdiv(4 * bm * pitch, 1024) * 1024),
+        arena_bytes=ring.arena_bytes(stages, height // PIECE_ROWS, width * ROW_BYTES, partial_bytes),
+        staging_bytes=tiling.consumers * tiling.buffers * PIECE_ROWS * chunk * out_bytes,
         pitch=pitch,
         slots=slots,
         slot_steps=_SLOT_STEPS,
         slot_bytes=4 * factors,
-        control_bytes=16 * (stages + slots + 1) + 4 * factors * slots,
+        control_bytes=ring.BARRIER_BYTES.value + 4 * factors * slots,
         registers=registers,
         consumer_registers=spare // tiling.consumers // 8 * 8,
         producer_registers=producer_registers,
@@ -150,9 +145,11 @@ def _check(operands: Operands, g: Geometry) -> None:
         "only single fp8 pieces are paired": not g.paired or (operands.x == "fp8" and g.waves == 1),
         "a split has no buffers": g.split == 1 or not g.buffers,
         "the buffers divide a tile's stores": g.waves * g.width // g.chunk % max(g.buffers, 1) == 0,
-        "the accumulators fit": accumulators + 32 - 8 * g.paired <= g.consumer_registers,
+        "the ring is the largest allocation": g.arena_bytes > g.staging_bytes,
+        "the accumulators fit": g.x & 8 or accumulators + 32 - 8 * g.paired <= g.consumer_registers,
         "ptxas fits a wgmma in the launch's registers": g.width // 2 + 32 <= g.registers,
-        "a piece has one of at most four scales of w": not g.block_scales or g.bn <= (256 if g.swap else 128),
+        "a piece has one of at most four scales of w": not g.block_scales
+        or g.bn <= (256 if g.swap or g.x & 8 else 128),
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise ValueError(f"the tiling breaks the rule that {broken[0]}")

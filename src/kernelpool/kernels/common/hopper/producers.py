@@ -8,6 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kernelpool.kernels.common.dependent import prefetch
 from kernelpool.kernels.common.hopper import ptx, schedule
+from kernelpool.kernels.common.hopper.ring import ROW_BYTES, Ring, advance, await_room, empty, full, start
 from kernelpool.kernels.common.hopper.schedule import Sizes
 
 
@@ -21,24 +22,32 @@ class Scales(NamedTuple):
 
 
 @gluon.jit
-def load_tiles(sizes: Sizes, early: gl.tensor, once: gl.tensor, G: gl.constexpr) -> None:
+def _map(INDEX: gl.constexpr) -> gl.tensor:
+    """Of x, w or the output."""
+    return ptx.tensor_map("hopper_gemm", INDEX)
+
+
+@gluon.jit
+def load_tiles(sizes: Sizes, ring: Ring, early: gl.tensor, once: gl.tensor, G: gl.constexpr) -> None:
     schedule.enter(G)
     first_step, last_step = schedule.steps(sizes, G)
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
-    stage, parity = gl.to_tensor(0), gl.to_tensor(1)
-    ptx.prefetch_map(ptx.tensor_map(0))
-    ptx.prefetch_map(ptx.tensor_map(1))
+    cursor = start(True)
+    ptx.prefetch_map(_map(0))
+    ptx.prefetch_map(_map(1))
     for tile in range(first_tile, last_tile, stride):
         batch, x_row, w_row = schedule.place(tile, sizes, G)
         gdc_wait()
         if early != 0:
             gdc_launch_dependents()
         for step in range(first_step, last_step):
-            ptx.wait(schedule.empty(stage, G), parity)
-            ptx.expect(schedule.full(stage, G), (G.bm + G.bn) * 128)
-            _load(1, (batch, w_row, step), once != 0, stage, G.w_ring, G.bn, G.w_box, G.share_w, G)
-            _load(0, (batch, x_row, step), False, stage, G.x_ring, G.bm, G.x_box, G.share_x, G)
-            stage, parity = schedule.advance(stage, parity, G)
+            stage = await_room(cursor)
+            ptx.expect(full(stage), (G.bm + G.bn) * ROW_BYTES)
+            left, right = ring.left_address(stage), ring.right_address(stage)
+            w_tile, x_tile = (left, right) if G.swap else (right, left)
+            _load(1, (batch, w_row, step), once != 0, stage, w_tile, G.bn, G.w_box, G.share_w, G)
+            _load(0, (batch, x_row, step), False, stage, x_tile, G.bm, G.x_box, G.share_x, G)
+            cursor = advance(cursor, ring.stages)
     gdc_launch_dependents()
     _finish(G)
 
@@ -49,7 +58,7 @@ def _load(
     corner: gl.tuple,
     once: gl.tensor,
     stage: gl.tensor,
-    RING: gl.constexpr,
+    tile: gl.tensor,
     ROWS: gl.constexpr,
     BOX: gl.constexpr,
     SHARERS: gl.constexpr,
@@ -57,13 +66,11 @@ def _load(
 ) -> None:
     """This block's share of one operand's tile, into every block that uses it."""
     batch, row, step = corner
-    first_block, barrier = schedule.part(G) * SHARERS, schedule.full(stage, G)
+    first_block, barrier = schedule.part(G) * SHARERS, full(stage)
     for box in gl.static_range(ROWS // SHARERS // BOX):
         offset = schedule.mate(G) % SHARERS * (ROWS // SHARERS) + box * BOX
-        to = ptx.shared_start() + RING + (stage * ROWS + offset) * 128
-        ptx.load_box(
-            to, ptx.tensor_map(MAP), (step * G.bk, row + offset, batch), once, barrier, first_block, SHARERS
-        )
+        to = tile + offset * ROW_BYTES
+        ptx.load_box(to, _map(MAP), (step * G.bk, row + offset, batch), once, barrier, first_block, SHARERS)
 
 
 @gluon.jit
@@ -71,16 +78,16 @@ def prefetch_tiles(sizes: Sizes, ahead: gl.tensor, G: gl.constexpr) -> None:
     """Start `ahead` steps of the first tile towards L2 while the launch before this one is still running."""
     schedule.enter(G)
     if G.buffers:
-        ptx.prefetch_map(ptx.tensor_map(2))
+        ptx.prefetch_map(_map(2))
     first_step, last_step = schedule.steps(sizes, G)
     batch, x_row, w_row = schedule.place(schedule.tiles(sizes, G)[0], sizes, G)
     for step in range(first_step, gl.minimum(last_step, first_step + ahead)):
         if x_row == 0:
             for box in gl.static_range(G.bn // G.w_box):
-                ptx.prefetch_box(ptx.tensor_map(1), batch, w_row + box * G.w_box, step * G.bk)
+                ptx.prefetch_box(_map(1), batch, w_row + box * G.w_box, step * G.bk)
         if w_row == 0:
             for box in gl.static_range(G.bm // G.x_box):
-                ptx.prefetch_box(ptx.tensor_map(0), batch, x_row + box * G.x_box, step * G.bk)
+                ptx.prefetch_box(_map(0), batch, x_row + box * G.x_box, step * G.bk)
     _finish(G)
 
 
@@ -119,20 +126,20 @@ def _load_block_scales(sizes: Sizes, x_scale: Scales, w_scale: Scales, G: gl.con
         batch, x_row, w_row = schedule.place(tile, sizes, G)
         height = gl.minimum(G.bm, sizes.m - x_row)
         of_w = _pointers(w_scale, batch, gl.minimum(w_row + 64 * row, sizes.n - 1) // 128)
-        for start in range(first_step, last_step, G.slot_steps):
+        for first in range(first_step, last_step, G.slot_steps):
             values, index, parity = schedule.slot_of(turn, G)
-            step, to = start + offset, values + 4 * (offset * (G.bm + 4) + row)
+            step, to = first + offset, values + 4 * (offset * (G.bm + 4) + row)
             of_x = _pointers(x_scale, batch, x_row + row) + step * x_scale.step_stride
             if turn == 0:
                 prefetch(of_w + step * w_scale.step_stride, (step < last_step) & (row < 4))
                 prefetch(of_x, (step < last_step) & (row < height))
                 gdc_wait()
-            ptx.wait(schedule.empty(index, G), parity ^ 1)
+            ptx.wait(empty(index), parity ^ 1)
             ptx.copy_word(to + 4 * G.bm, of_w + step * w_scale.step_stride, (step < last_step) & (row < 4))
             for done in range(0, height, rows):
                 ptx.copy_word(to + 4 * done, of_x, (step < last_step) & (done + row < height))
                 of_x += rows * x_scale.row_stride
-            ptx.arrive_after_copies(schedule.full(index, G))
+            ptx.arrive_after_copies(full(index))
             turn += 1
     ptx.finish_copies()
 
@@ -151,13 +158,13 @@ def _load_row_factors(sizes: Sizes, x_scale: Scales, w_scale: Scales, bias: Scal
         if G.has_bias:
             of_bias = _load_rows(bias, batch, w_row, sizes.n, G.bn)
         values, index, parity = schedule.slot_of(turn, G)
-        ptx.wait(schedule.empty(index, G), parity ^ 1)
+        ptx.wait(empty(index), parity ^ 1)
         if G.row_scales:
             _write_rows(values, of_x, G.bm)
             _write_rows(values + 4 * G.bm, of_w, G.bn)
         if G.has_bias:
             _write_rows(values + G.slot_bytes - 4 * G.bn, of_bias, G.bn)
-        ptx.arrive(schedule.full(index, G))
+        ptx.arrive(full(index))
         turn += 1
 
 

@@ -9,13 +9,13 @@ from triton.experimental import gluon
 
 
 @gluon.jit
-def _run(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, args: gl.tuple, PACK: gl.constexpr = 1) -> gl.tensor:
+def run(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, args: gl.tuple, PACK: gl.constexpr = 1) -> gl.tensor:
     """Triton wants a result even of an instruction that has none, so inputs start at $PACK."""
     return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, args, gl.int32, is_pure=False, pack=PACK)
 
 
 @gluon.jit
-def _value(TEXT: gl.constexpr) -> gl.tensor:
+def value_of(TEXT: gl.constexpr) -> gl.tensor:
     return gl.inline_asm_elementwise(TEXT, "=r", [], gl.int32, is_pure=True, pack=1)
 
 
@@ -26,28 +26,56 @@ def _wide_value(TEXT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def shared_start() -> gl.tensor:
-    return _value("mov.u32 $0, global_smem;")
+    return value_of("mov.u32 $0, global_smem;")
 
 
 @gluon.jit
 def shared_size() -> gl.tensor:
-    return _value("mov.u32 $0, %dynamic_smem_size;")
+    return value_of("mov.u32 $0, %dynamic_smem_size;")
+
+
+@gluon.jit
+def opaque_true() -> gl.tensor:
+    """A condition that neither compiler can fold."""
+    return shared_size() != 0
+
+
+@gluon.jit
+def turn_wait(WHO: gl.constexpr) -> None:
+    run("bar.sync $1, 256;", "=r,r", (13 + WHO,))
+
+
+@gluon.jit
+def turn_give(WHO: gl.constexpr) -> None:
+    run("bar.arrive $1, 256;", "=r,r", (13 + WHO,))
 
 
 @gluon.jit
 def is_first_thread() -> gl.tensor:
-    return _value("mov.u32 $0, %tid.x;") == 0
+    return value_of("mov.u32 $0, %tid.x;") == 0
 
 
 @gluon.constexpr_function
-def _parameter_address(index: int) -> str:
-    return f"mov.u64 $0, hopper_gemm_param_{index}; cvta.param.u64 $0, $0;"
+def _parameter_address(kernel: str, index: int) -> str:
+    return f"mov.u64 $0, {kernel}_param_{index}; cvta.param.u64 $0, $0;"
 
 
 @gluon.jit
-def tensor_map(INDEX: gl.constexpr) -> gl.tensor:
-    """The address of the kernel's INDEX-th tensor map, each of which Triton follows with six integers."""
-    return _wide_value(_parameter_address(7 * INDEX))
+def tensor_map(KERNEL: gl.constexpr, INDEX: gl.constexpr) -> gl.tensor:
+    """The address of the INDEX-th tensor map of the kernel so named, whose parameters begin with them.
+
+    They have three dimensions, so Triton follows each with six integers.
+    """
+    return _wide_value(_parameter_address(KERNEL, 7 * INDEX))
+
+
+@gluon.jit
+def warp() -> gl.tensor:
+    """The shuffle tells ptxas that it is the same in every lane.
+
+    Asked in a loop, or in a worker partition, it would cost the whole kernel its uniform registers.
+    """
+    return run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (value_of("mov.u32 $0, %tid.x;") >> 5,))
 
 
 @gluon.constexpr_function
@@ -58,12 +86,12 @@ def _once(instruction: str) -> str:
 
 @gluon.jit
 def init_barrier(barrier: gl.tensor, COUNT: gl.constexpr) -> None:
-    _run("mbarrier.init.shared::cta.b64 [$1], $2;", "=r,r,r", (barrier, COUNT))
+    run("mbarrier.init.shared::cta.b64 [$1], $2;", "=r,r,r", (barrier, COUNT))
 
 
 @gluon.jit
 def publish_barriers() -> None:
-    _run("fence.mbarrier_init.release.cluster;", "=r", ())
+    run("fence.mbarrier_init.release.cluster;", "=r", ())
 
 
 @gluon.jit
@@ -72,29 +100,29 @@ def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
     text: gl.constexpr = """{ .reg .pred p;
         again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2;
         @!p bra.uni again; }"""
-    _run(text, "=r,r,r", (barrier, parity))
+    run(text, "=r,r,r", (barrier, parity))
 
 
 @gluon.jit
 def expect(barrier: gl.tensor, BYTES: gl.constexpr) -> None:
-    _run(_once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"), "=r,r,r", (barrier, BYTES))
+    run(_once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"), "=r,r,r", (barrier, BYTES))
 
 
 @gluon.jit
 def arrive(barrier: gl.tensor) -> None:
     """Once for each thread."""
-    _run("mbarrier.arrive.shared::cta.b64 _, [$1];", "=r,r", (barrier,))
+    run("mbarrier.arrive.shared::cta.b64 _, [$1];", "=r,r", (barrier,))
 
 
 @gluon.jit
 def arrive_as_warp(barrier: gl.tensor, first_block: gl.tensor, BLOCKS: gl.constexpr) -> None:
     """Once for each warp, in each of BLOCKS blocks of the cluster, or else in the warp's own block."""
-    lane = _value("mov.u32 $0, %laneid;")
+    lane = value_of("mov.u32 $0, %laneid;")
     if BLOCKS == 1:
-        _run("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", "=r,r,b", (barrier, lane == 0))
+        run("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", "=r,r,b", (barrier, lane == 0))
     else:
         remote = in_block(barrier, first_block + (lane & (BLOCKS - 1)))
-        _run("@$2 mbarrier.arrive.shared::cluster.b64 _, [$1];", "=r,r,b", (remote, lane < BLOCKS))
+        run("@$2 mbarrier.arrive.shared::cluster.b64 _, [$1];", "=r,r,b", (remote, lane < BLOCKS))
 
 
 @gluon.jit
@@ -108,25 +136,25 @@ def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
 def sync_cluster(PUBLISH: gl.constexpr = False) -> None:
     """Every thread of the cluster must come here. PUBLISH makes its writes to shared memory visible."""
     if PUBLISH:
-        _run("fence.release.sync_restrict::shared::cta.cluster;", "=r", ())
-    _run("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "=r", ())
+        run("fence.release.sync_restrict::shared::cta.cluster;", "=r", ())
+    run("barrier.cluster.arrive.relaxed; barrier.cluster.wait;", "=r", ())
 
 
 @gluon.jit
 def sync_threads(THREADS: gl.constexpr) -> None:
     """Among several partitions. Triton numbers its own barriers from 0 up."""
-    _run("bar.sync 15, $1;", "=r,r", (THREADS,))
+    run("bar.sync 15, $1;", "=r,r", (THREADS,))
 
 
 @gluon.jit
 def prefetch_map(tensor_map: gl.tensor) -> None:
-    _run(_once("prefetch.tensormap [$1];"), "=r,l", (tensor_map,))
+    run(_once("prefetch.tensormap [$1];"), "=r,l", (tensor_map,))
 
 
 @gluon.jit
 def prefetch_box(tensor_map: gl.tensor, batch: gl.tensor, row: gl.tensor, column: gl.tensor) -> None:
     text: gl.constexpr = "cp.async.bulk.prefetch.tensor.3d.L2.global [$1, {$2, $3, $4}];"
-    _run(_once(text), "=r,l,r,r,r", (tensor_map, column, row, batch))
+    run(_once(text), "=r,l,r,r,r", (tensor_map, column, row, batch))
 
 
 @gluon.constexpr_function
@@ -152,28 +180,28 @@ def load_box(
     first = _wide_value("createpolicy.fractional.L2::evict_first.b64 $0;")
     policy = gl.where(evict_first, first, 1 << 60)  # a load's own policy; `evict_normal` measured slower
     args = to, tensor_map, column, row, batch, barrier, mask, policy
-    _run(_once(_load_text(BLOCKS)), "=r,r,l,r,r,r,r,h,l", args)
+    run(_once(_load_text(BLOCKS)), "=r,r,l,r,r,r,r,h,l", args)
 
 
 @gluon.jit
 def copy_word(to: gl.tensor, pointer: gl.tensor, mask: gl.tensor) -> None:
-    _run("@$3 cp.async.ca.shared.global [$1], [$2], 4;", "=r,r,l,b", (to, pointer, mask))
+    run("@$3 cp.async.ca.shared.global [$1], [$2], 4;", "=r,r,l,b", (to, pointer, mask))
 
 
 @gluon.jit
 def arrive_after_copies(barrier: gl.tensor) -> None:
     """Once for each thread, when its `copy_word`s have landed."""
-    _run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", "=r,r", (barrier,))
+    run("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", "=r,r", (barrier,))
 
 
 @gluon.jit
 def finish_copies() -> None:
-    _run("cp.async.wait_all;", "=r", ())
+    run("cp.async.wait_all;", "=r", ())
 
 
 @gluon.jit
 def write(address: gl.tensor, value: gl.tensor, mask: gl.tensor) -> None:
-    _run("@$3 st.shared.f32 [$1], $2;", "=r,r,f,b", (address, value, mask))
+    run("@$3 st.shared.f32 [$1], $2;", "=r,r,f,b", (address, value, mask))
 
 
 @gluon.constexpr_function
@@ -200,7 +228,7 @@ def write_piece(
     rows = gl.arange(0, 64, gl.SliceLayout(1, layout))[:, None]
     columns = gl.arange(0, piece.shape[1], gl.SliceLayout(0, layout))[None, :]
     args = start + rows * ROW_BYTES + columns * COLUMN_BYTES, piece.to(gl.int32, bitcast=True)
-    _run(_write_text(count, ROW_BYTES, COLUMN_BYTES), _words(count, 2), args, count)
+    run(_write_text(count, ROW_BYTES, COLUMN_BYTES), _words(count, 2), args, count)
 
 
 @gluon.constexpr_function
@@ -223,7 +251,7 @@ def read(address: gl.tensor, COUNT: gl.constexpr, RUN: gl.constexpr) -> gl.tenso
 
     Only its first address is used, so that the others take no registers.
     """
-    return _run(_read_text(COUNT, RUN), _words(COUNT, 1), (address,), COUNT).to(gl.float32, bitcast=True)
+    return run(_read_text(COUNT, RUN), _words(COUNT, 1), (address,), COUNT).to(gl.float32, bitcast=True)
 
 
 @gluon.jit
@@ -235,7 +263,7 @@ def in_order(value: gl.tensor) -> gl.tensor:
 @gluon.jit
 def read_quads(address: gl.tensor, IS_REMOTE: gl.constexpr) -> gl.tensor:
     if IS_REMOTE:
-        quads = _run("ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];", _words(4, 1), (address,), 4)
+        quads = run("ld.shared::cluster.v4.b32 {$0, $1, $2, $3}, [$4];", _words(4, 1), (address,), 4)
     else:
-        quads = _run("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", _words(4, 1), (address,), 4)
+        quads = run("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", _words(4, 1), (address,), 4)
     return quads.to(gl.float32, bitcast=True)

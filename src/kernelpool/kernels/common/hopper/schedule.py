@@ -1,8 +1,6 @@
-"""What every partition must agree on: its block's tiles and steps, and where the barriers are.
+"""What every partition must agree on: its block's tiles and steps, and the slots that hold factors.
 
-A stage of the ring has two barriers. `full` completes when its loads have landed, and `empty` when every
-consumer warp of every block that those loads reach has done with it. Further pairs, after the last stage's,
-guard the slots that hold factors: the scales and the bias.
+Factors are the scales and the bias. Their slots lie below the ring's barriers, and each has a pair of those.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.common.hopper import ptx, ring
 
 
 class Sizes(NamedTuple):
@@ -75,57 +73,29 @@ def _divmod(a: gl.tensor, b: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def advance(stage: gl.tensor, parity: gl.tensor, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    wraps = stage == G.stages - 1
-    return gl.where(wraps, 0, stage + 1), parity ^ wraps.to(gl.int32)
-
-
-@gluon.jit
-def before(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return gl.where(stage == 0, G.stages, stage) - 1
-
-
-@gluon.jit
-def full(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return ((ptx.shared_start() + ptx.shared_size() - (G.control_bytes - 16)) & -16) + 16 * stage
-
-
-@gluon.jit
-def empty(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return full(stage, G) + 8
-
-
-@gluon.jit
 def slot_of(turn: gl.tensor, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """For the turn-th filling of a slot of factors: its fp32 values, its barriers' index and their parity."""
     slot = turn & (G.slots - 1)
-    return (
-        full(G.stages + G.slots, G) + G.slot_bytes * slot,
-        G.stages + slot,
-        ((turn & G.slots) != 0).to(gl.int32),
-    )
+    values = ring.full(0) - G.slot_bytes * G.slots + G.slot_bytes * slot
+    return values, G.stages + slot, ((turn & G.slots) != 0).to(gl.int32)
 
 
 @gluon.jit
 def await_factors(turn: gl.tensor, G: gl.constexpr) -> None:
     _, index, parity = slot_of(turn, G)
-    ptx.wait(full(index, G), parity)
+    ptx.wait(ring.full(index), parity)
 
 
 @gluon.jit
 def release_factors(turn: gl.tensor, G: gl.constexpr) -> None:
-    ptx.arrive_as_warp(empty(slot_of(turn, G)[1], G), 0, 1)
+    ptx.arrive_as_warp(ring.empty(slot_of(turn, G)[1]), 0, 1)
 
 
 @gluon.jit
 def init_barriers(G: gl.constexpr) -> None:
     if ptx.is_first_thread():
-        for stage in gl.static_range(G.stages):
-            ptx.init_barrier(full(stage, G), 1)
-            ptx.init_barrier(empty(stage, G), 4 * G.consumers * mates(G))
-        for slot in gl.static_range(G.stages, G.stages + G.slots):
-            ptx.init_barrier(full(slot, G), 64)
-            ptx.init_barrier(empty(slot, G), 4 * G.consumers)
+        ring.init_barriers(0, G.stages, 1, G.consumers * mates(G))
+        ring.init_barriers(G.stages, G.slots, 64, G.consumers)
         ptx.publish_barriers()
 
 
@@ -147,3 +117,23 @@ def leave(G: gl.constexpr) -> None:
     """Every thread ends here: a block must outlive all that others do to its shared memory."""
     if mates(G) * G.split > 1:
         ptx.sync_cluster()
+
+
+@gluon.jit
+def advance(stage: gl.tensor, parity: gl.tensor, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    return ring.advance((stage, parity), G.stages)
+
+
+@gluon.jit
+def before(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return ring.before((stage,), G.stages)
+
+
+@gluon.jit
+def full(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return ring.full(stage)
+
+
+@gluon.jit
+def empty(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return ring.empty(stage)

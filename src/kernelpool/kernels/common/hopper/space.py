@@ -2,13 +2,12 @@
 
 import collections
 import contextlib
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
+from kernelpool.kernels.common.describe import Parameters, cdiv, changed_fields, next_pow2
 from kernelpool.kernels.common.hopper.geometry import (
     PIECE_ROWS,
     ROW_BYTES,
@@ -47,20 +46,17 @@ def tilings(problem: Any, operands: Operands, target: Target) -> Iterator[Parame
     best = []
     for tiling in itertools.islice(_ranked(problem, operands, target), _RACED):
         best.append(tiling)
-        yield _parameters(tiling, _pacings(tiling, problem, operands)[0])
+        yield changed_fields(tiling) | _pacings(tiling, problem, operands)[0]
     # These need no binary of their own.
-    yield from (_parameters(tiling, _pacings(tiling, problem, operands)[1]) for tiling in best[:3])
-
-
-def _parameters(tiling: Tiling, pacing: dict[str, int]) -> Parameters:
-    values = vars(tiling) | pacing
-    return {f.name: values[f.name] for f in dataclasses.fields(tiling) if values[f.name] != f.default}
+    yield from (changed_fields(tiling) | _pacings(tiling, problem, operands)[1] for tiling in best[:3])
 
 
 def _pacings(t: Tiling, problem: Any, operands: Operands) -> list[dict[str, int]]:
     """Small inputs are fetched whole beside the launch before. Larger ones would only get in its way."""
     inputs = problem.b * (problem.m + problem.n) * problem.k * DTYPE_BYTES[operands.x]
-    whole, streamed = {"ahead": 12, "early": 1}, {"ahead": 6, "once": int(problem.m <= t.bm * t.share_w)}
+    whole, streamed = {"ahead": 12, "early": 1}, {"ahead": 6}
+    if problem.m <= t.bm * t.share_w:
+        streamed["once"] = 1
     if inputs > 3 * _PREFETCHED_WHOLE:
         return [streamed, streamed | {"ahead": 2}]
     return [whole, streamed] if inputs <= _PREFETCHED_WHOLE else [streamed, whole]
