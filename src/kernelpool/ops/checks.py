@@ -9,13 +9,19 @@ from torch import Tensor
 from kernelpool.runtime.op import Expected
 
 HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
 def require_dtype(name: str, tensor: Tensor | None, allowed: Collection[torch.dtype]) -> None:
     if tensor is None:
         raise TypeError(f"{name} must be a tensor, not None")
-    if tensor.dtype not in allowed:
-        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {tensor.dtype}")
+    require_among(name, tensor.dtype, allowed)
+
+
+def require_among(name: str, dtype: torch.dtype, allowed: Collection[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {dtype}")
 
 
 def require_shape(name: str, tensor: Tensor, *allowed: Sequence[int]) -> None:

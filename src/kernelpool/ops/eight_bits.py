@@ -6,23 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelpool.ops.checks import HALVES, require_dtype, sum_of_products
+from kernelpool.ops.checks import FLOATS, FP8, require_among, require_dtype, sum_of_products
 from kernelpool.ops.matrices import as_batch, as_slice, is_sliced, is_transposed, product_shape
 from kernelpool.ops.schemas.gemm_a8w8 import EightBitGemm
 from kernelpool.ops.schemas.gemm_a8w8_blockscale import blocks
 from kernelpool.problem import dtype_name
 from kernelpool.runtime.op import Data, Expected, Spec
 
-FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
-OUTPUTS = (*HALVES, torch.float32)
-
 
 def check_product(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, out_dtype: torch.dtype) -> Spec:
     require_dtype("w", w, FP8 if x.dtype in FP8 else [x.dtype])
     require_dtype("x_scale", x_scale, [torch.float32])
     require_dtype("w_scale", w_scale, [torch.float32])
-    if out_dtype not in OUTPUTS:
-        raise TypeError(f"out_dtype must be {' or '.join(map(str, OUTPUTS))}, not {out_dtype}")
+    require_among("out_dtype", out_dtype, FLOATS)
     return Spec(product_shape(x, w), out_dtype)
 
 
@@ -59,9 +55,8 @@ def operands(problem: EightBitGemm, data: Data, sparsity: int = 1) -> tuple[Tens
         values = as_slice(values) if problem.sliced else values
         return values.mT if flipped else values
 
-    return operand("x", problem.q, problem.m, 1), operand(
-        "w", problem.w_dtype, problem.n, sparsity * problem.k
-    )
+    x = operand("x", problem.q, problem.m, 1)
+    return x, operand("w", problem.w_dtype, problem.n, sparsity * problem.k)
 
 
 def expected(left: Tensor, right: Tensor, bias: Tensor | None, q: torch.dtype, out: torch.dtype) -> Expected:

@@ -1,7 +1,5 @@
 """A mixture of experts."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,19 +8,20 @@ from torch import Tensor
 from kernelpool.dispatch import dispatcher
 from kernelpool.formats import eight_bits, mxfp4
 from kernelpool.kernels.fused_moe.eager import Arguments, activate, scale_shapes
-from kernelpool.ops.checks import HALVES, require_dtype, require_shape
+from kernelpool.ops.checks import FLOATS, HALVES, require_dtype, require_shape
 from kernelpool.ops.fused_moe_examples import example
 from kernelpool.ops.fused_moe_reference import reference
 from kernelpool.ops.layouts import as_marked, with_layouts
 from kernelpool.ops.matrices import is_sliced, is_transposed
-from kernelpool.ops.schemas.fused_moe import ACTIVATIONS, EIGHT_BITS, FP8, Moe
+from kernelpool.ops.peers import Peer, unprepared
+from kernelpool.ops.schemas.dtypes import EIGHT_BITS, FP8
+from kernelpool.ops.schemas.fused_moe import ACTIVATIONS, Moe
+from kernelpool.ops.schemas.gemm_a8w8 import MOST_INT8_K
 from kernelpool.ops.schemas.gemm_a16w4 import GROUP
 from kernelpool.problem import dtype_name
 from kernelpool.runtime.op import Binding, Op, Rewrite, Spec
 
 MOST_PAIRS = 1 << 24
-MOST_INT8_TERMS = (1 << 17) - 1  # their sum fits in 32 bits
-_FLOATS = (*HALVES, torch.float32)
 _TENSORS = Arguments._fields.index("out") + 1
 
 
@@ -52,25 +51,20 @@ def fused_moe(
     [E, D, I]. Their dtype and the shapes of their scales select the scheme. `activation` is "silu", "gelu"
     or "swiglu". An id that names no expert here adds nothing. docs/ops/moe.md has the whole contract.
     """
-    w1, w2 = as_marked(w1), as_marked(w2)
-    return _dispatch(
-        (
-            x,
-            w1,
-            w2,
-            topk_weight,
-            topk_ids,
-            w1_scale,
-            w2_scale,
-            a1_scale,
-            a2_scale,
-            bias1,
-            bias2,
-            expert_mask,
-            out,
-        ),
-        (activation, interleaved, weight_first, quantize_activations or ""),
+    scales = (w1_scale, w2_scale, a1_scale, a2_scale)
+    tensors = (
+        x,
+        as_marked(w1),
+        as_marked(w2),
+        topk_weight,
+        topk_ids,
+        *scales,
+        bias1,
+        bias2,
+        expert_mask,
+        out,
     )
+    return _dispatch(tensors, (activation, interleaved, weight_first, quantize_activations or ""))
 
 
 def _check(*flat: Any) -> list[Spec]:
@@ -79,7 +73,7 @@ def _check(*flat: Any) -> list[Spec]:
     require_dtype("x", x, HALVES)
     require_dtype("w1", w1, (x.dtype, *eight_bits.LARGEST, *mxfp4.DATA_DTYPES))
     require_dtype("w2", w2, mxfp4.DATA_DTYPES if given.is_mxfp4 else [w1.dtype])
-    require_dtype("topk_weight", given.topk_weight, _FLOATS)
+    require_dtype("topk_weight", given.topk_weight, FLOATS)
     require_dtype("topk_ids", given.topk_ids, (torch.int32, torch.int64))
     _require_axes("x", x, "T", "D")
     _require_axes("w1", w1, "E", "2I", "D")
@@ -100,7 +94,7 @@ def _check(*flat: Any) -> list[Spec]:
         raise ValueError(f"w1 must have 2I = {2 * i} rows when interleaved or with swiglu, not {w1.shape[1]}")
     for name, bias, w in (("bias1", given.bias1, w1), ("bias2", given.bias2, w2)):
         if bias is not None:
-            require_dtype(name, bias, _FLOATS)
+            require_dtype(name, bias, FLOATS)
             require_shape(name, bias, w.shape[:2])
     if given.expert_mask is not None:
         require_dtype("expert_mask", given.expert_mask, (torch.bool, torch.uint8, torch.int32, torch.int64))
@@ -124,11 +118,11 @@ def _check_scales(given: Arguments) -> None:
             continue
         require_dtype(name, scale, mxfp4.SCALE_DTYPES if given.is_mxfp4 else [torch.float32])
         assert scale is not None
-        schemes = ("tensor", "row", "block")[: 3 if dtype.is_floating_point else 2]
+        schemes = ("tensor", "row", "block") if dtype.is_floating_point else ("tensor", "row")
         shapes = [shape for scheme in schemes for shape in scale_shapes(w, scheme)]
         require_shape(name, scale, *([(*w.shape[:2], k // GROUP)] if given.is_mxfp4 else shapes))
-        if dtype == torch.int8 and k > MOST_INT8_TERMS:
-            raise ValueError(f"{name[:2]} has rows of {k}, and the limit for int8 is {MOST_INT8_TERMS}")
+        if dtype == torch.int8 and k > MOST_INT8_K:
+            raise ValueError(f"{name[:2]} has rows of {k}, and the limit for int8 is {MOST_INT8_K}")
     if dtype in eight_bits.LARGEST and given.scale is None:
         raise ValueError("w1_scale and w2_scale must both be per tensor, per row or per block")
     if given.a1_scale is not None or given.a2_scale is not None:
@@ -153,11 +147,11 @@ def _bind(*flat: Any) -> Binding | Rewrite:
     if given.inner == 0:
         raise ValueError("w2 must have at least one column")
     biases = [bias for bias in (given.bias1, given.bias2) if bias is not None]
-    if len(biases) == 1 or not all(
-        small.is_contiguous() for small in (given.topk_weight, given.topk_ids, *biases)
-    ):
+    small = (given.topk_weight, given.topk_ids, *biases)
+    if len(biases) == 1 or not all(tensor.is_contiguous() for tensor in small):
         return _with_small_inputs_packed
     transposed = is_transposed(w1) and is_transposed(w2) and not given.is_mxfp4
+    by_rows = (x, out) if transposed else (x, out, w1, w2)
     scheme = given.scale if w1.dtype in eight_bits.LARGEST else "row"
     assert scheme
     problem = Moe(
@@ -178,8 +172,7 @@ def _bind(*flat: Any) -> Binding | Rewrite:
         static=given.a1_scale is not None,
         mask=0 if mask is None else mask.numel(),
         transposed=transposed,
-        sliced=any(map(is_sliced, (x, w1, w2, out)))
-        or any(map(is_transposed, (x, out) if transposed else (x, out, w1, w2))),
+        sliced=any(map(is_sliced, (x, w1, w2, out))) or any(map(is_transposed, by_rows)),
     )
     views = {}
     for name, scale, w in (("w1_scale", given.w1_scale, w1), ("w2_scale", given.w2_scale, w2)):
@@ -220,11 +213,11 @@ def _grouped(*flat: Any) -> Tensor:
     return torch.bmm(given.topk_weight[:, None].to(y.dtype), y)[:, 0]
 
 
-def _peers(problem: Moe) -> dict[str, Callable[..., Callable[[], Tensor]]]:
+def _peers(problem: Moe) -> dict[str, Peer]:
     has_extras = problem.bias or problem.weight_first or problem.static or problem.mask
     if has_extras or problem.q not in ("bf16", *FP8) or problem.scale != "row":
         return {}
-    return {"grouped_mm": lambda *flat: functools.partial(_grouped, *flat)}
+    return {"grouped_mm": unprepared(_grouped)}
 
 
 OP = with_layouts(

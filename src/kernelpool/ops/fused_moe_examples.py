@@ -13,7 +13,8 @@ from kernelpool.formats import eight_bits
 from kernelpool.kernels.fused_moe.eager import Arguments, scale_shapes
 from kernelpool.ops.matrices import as_slice
 from kernelpool.ops.mxfp4 import exact_operand
-from kernelpool.ops.schemas.fused_moe import EIGHT_BITS, Moe
+from kernelpool.ops.schemas.dtypes import EIGHT_BITS
+from kernelpool.ops.schemas.fused_moe import Moe
 from kernelpool.ops.schemas.gemm_a8w8_blockscale import BLOCK, blocks
 from kernelpool.ops.schemas.gemm_a16w4 import GROUP
 from kernelpool.runtime.op import TORCH_DTYPES, Call, Data

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelpool.dispatch import dispatcher
 from kernelpool.formats import mxfp4
 from kernelpool.kernels.gemm_a4w4 import decoded
-from kernelpool.ops.checks import HALVES
+from kernelpool.ops.checks import FLOATS, require_among
 from kernelpool.ops.layouts import as_marked, with_layouts
 from kernelpool.ops.matrices import product_shape
 from kernelpool.ops.mxfp4 import (
@@ -49,8 +49,7 @@ def _check(
 ) -> list[Spec]:
     require_mxfp4("x", x, x_scale)
     require_mxfp4_weight(w, w_scale)
-    if out_dtype not in (*HALVES, torch.float32):
-        raise TypeError(f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {out_dtype}")
+    require_among("out_dtype", out_dtype, FLOATS)
     return [Spec(product_shape(x, w), out_dtype)]
 
 

@@ -1,7 +1,5 @@
 """int8 or fp8 GEMM with a scale for each row, or for each tensor."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,9 +8,10 @@ from torch import Tensor
 from kernelpool.dispatch import dispatcher
 from kernelpool.kernels.gemm_a8w8 import vendor, widened
 from kernelpool.ops import eight_bits
-from kernelpool.ops.checks import require_dtype, require_shape
+from kernelpool.ops.checks import FLOATS, FP8, require_dtype, require_shape
 from kernelpool.ops.layouts import as_marked, with_layouts
 from kernelpool.ops.matrices import product_shape
+from kernelpool.ops.peers import Peer, unprepared
 from kernelpool.ops.schemas.gemm_a8w8 import MOST_INT8_K, GemmA8W8
 from kernelpool.problem import dtype_name
 from kernelpool.runtime.op import TORCH_DTYPES, Binding, Call, Data, Expected, Op, Rewrite, Spec
@@ -47,13 +46,13 @@ def _check(
     out: Any,
     out_dtype: torch.dtype,
 ) -> list[Spec]:
-    require_dtype("x", x, (torch.int8, *eight_bits.FP8))
+    require_dtype("x", x, (torch.int8, *FP8))
     spec = eight_bits.check_product(x, w, x_scale, w_scale, out_dtype)
     for name, scale, operand in (("x_scale", x_scale, x), ("w_scale", w_scale, w)):
         if scale.numel() != 1:
             require_shape(name, scale, (*operand.shape[:-1], 1), (1,))
     if bias is not None:
-        require_dtype("bias", bias, eight_bits.OUTPUTS)
+        require_dtype("bias", bias, FLOATS)
         require_shape("bias", bias, spec.shape[-1:])
     return [spec]
 
@@ -127,13 +126,13 @@ def _compiled_int_mm(
     return lambda: compiled(rows, w, scales, w_scale, bias, out_dtype)[: len(x)]
 
 
-def _peers(problem: GemmA8W8) -> dict[str, Callable[..., Callable[[], Tensor]]]:
+def _peers(problem: GemmA8W8) -> dict[str, Peer]:
     is_plain = problem.b == 1 and not (problem.wq or problem.transposed or problem.sliced)
     if not (torch.cuda.is_available() and is_plain and problem.n % 16 == problem.k % 16 == 0):
-        return {"widened": functools.partial(functools.partial, widened.linear)}
+        return {"widened": unprepared(widened.linear)}
     if problem.q == "int8":
         return {"int_mm+compile": _compiled_int_mm}
-    return {"scaled_mm": functools.partial(functools.partial, vendor.linear)}
+    return {"scaled_mm": unprepared(vendor.linear)}
 
 
 OP = Op(

@@ -1,7 +1,5 @@
 """fp8 GEMM with a scale for each 1x128 block of x and each 128x128 block of w."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +9,10 @@ from kernelpool.dispatch import dispatcher
 from kernelpool.formats.eight_bits import spread
 from kernelpool.kernels.gemm_a8w8_blockscale import vendor, widened
 from kernelpool.ops import eight_bits
-from kernelpool.ops.checks import require_dtype, require_shape
+from kernelpool.ops.checks import FP8, require_dtype, require_shape
 from kernelpool.ops.layouts import as_marked, with_layouts
 from kernelpool.ops.matrices import is_transposed, product_shape
+from kernelpool.ops.peers import Peer, unprepared
 from kernelpool.ops.schemas.gemm_a8w8_blockscale import BLOCK, GemmBlockscale, blocks
 from kernelpool.runtime.op import TORCH_DTYPES, Binding, Call, Data, Expected, Op, Rewrite, Spec
 
@@ -36,7 +35,7 @@ def gemm_a8w8_blockscale(
 
 
 def _check(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, out: Any, out_dtype: Any) -> list[Spec]:
-    require_dtype("x", x, eight_bits.FP8)
+    require_dtype("x", x, FP8)
     spec = eight_bits.check_product(x, w, x_scale, w_scale, out_dtype)
     require_shape("x_scale", x_scale, (*x.shape[:-1], blocks(x.shape[-1])))
     require_shape("w_scale", w_scale, (*w.shape[:-2], *map(blocks, w.shape[-2:])))
@@ -62,19 +61,16 @@ def _example(problem: GemmBlockscale, data: Data) -> Call:
     x_scale = data.scales(eight_bits.shaped(problem, problem.m, blocks(problem.k)), 1 / 2)
     w_scale = data.scales(eight_bits.shaped(problem, blocks(problem.n), blocks(problem.k)), 1 / 2)
     x_scale = x_scale.mT.contiguous().mT if problem.column_scales else x_scale
-    return Call(
-        (*eight_bits.operands(problem, data, sparsity=48), x_scale, w_scale, None),
-        (TORCH_DTYPES[problem.out],),
-    )
+    x, w = eight_bits.operands(problem, data, sparsity=48)
+    return Call((x, w, x_scale, w_scale, None), (TORCH_DTYPES[problem.out],))
 
 
 def _reference(
     x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, out: Any, out_dtype: Any
 ) -> list[Expected]:
     left = x.double() * spread(x_scale, "1x128", x.shape)
-    return [
-        eight_bits.expected(left, w.double() * spread(w_scale, "128x128", w.shape), None, x.dtype, out_dtype)
-    ]
+    right = w.double() * spread(w_scale, "128x128", w.shape)
+    return [eight_bits.expected(left, right, None, x.dtype, out_dtype)]
 
 
 def _cublas(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, out: Any, out_dtype: Any) -> Any:
@@ -84,7 +80,7 @@ def _cublas(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, out: Any, ou
     return lambda: vendor.multiply(rows, w, *scales, out_dtype)[: len(x)]
 
 
-def _peers(problem: GemmBlockscale) -> dict[str, Callable[..., Callable[[], Tensor]]]:
+def _peers(problem: GemmBlockscale) -> dict[str, Peer]:
     is_plain = (
         problem.b == 1
         and problem.q == problem.w_dtype == "fp8"
@@ -95,7 +91,7 @@ def _peers(problem: GemmBlockscale) -> dict[str, Callable[..., Callable[[], Tens
     )
     if is_plain and is_hopper and problem.n % BLOCK == problem.k % BLOCK == 0:
         return {"cublas-blockwise": _cublas}
-    return {"widened": functools.partial(functools.partial, widened.linear)}
+    return {"widened": unprepared(widened.linear)}
 
 
 OP = Op(

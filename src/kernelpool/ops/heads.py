@@ -1,6 +1,5 @@
 """What the two RoPE ops share: tensors of heads, [B, T, H, D], that are normalised and then rotated."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from kernelpool.ops.schemas.qk_norm_rope import Heads
 from kernelpool.problem import dtype_name
 from kernelpool.runtime.op import Data, Expected
 
-LONGEST_EXAMPLE_ANGLE = 1000.0
+_EXAMPLE_ANGLES = 1000.0  # radians, so that no two tokens turn alike
 
 
 def check_stream(
@@ -72,10 +71,12 @@ def example_stream(problem: Heads, tokens: int, data: Data) -> tuple[Tensor, Ten
     """q, k, their weights and cos_sin."""
     shapes = ((problem.b, tokens, heads, problem.d) for heads in (problem.hq, problem.hk))
     q, k = (data.values(shape, problem.dtype) for shape in shapes)
+    for x in (q, k):  # heads of unlike sizes, some so small that epsilon counts
+        x.mul_(torch.exp2(-5.0 * data.integers((*x.shape[:3], 1), 0, 3)))
     if problem.sliced:
         q, k = as_slice(q), as_slice(k)
     q_weight, k_weight = (data.values((problem.d,), problem.dtype) for _ in "qk")
-    angles = data.values((tokens, problem.rotated // 2), "fp32", scale=LONGEST_EXAMPLE_ANGLE)
+    angles = data.values((tokens, problem.rotated // 2), "fp32", scale=_EXAMPLE_ANGLES)
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
     return q, k, q_weight, k_weight, cos_sin if problem.table_dtype == "fp32" else cos_sin.to(q.dtype)
 
@@ -93,11 +94,3 @@ def expected(x: Tensor, weight: Tensor, angles: Tensor, interleaved: bool, eps: 
     value[a], value[b] = turned.real, turned.imag
     size[a], size[b] = size[a] * cos.abs() + size[b] * sin.abs(), size[b] * cos.abs() + size[a] * sin.abs()
     return Expected(value, limits.eps * (size + value.abs().clamp(min=limits.tiny)))
-
-
-def torch_peers(function: Callable[..., Any]) -> dict[str, Callable[..., Callable[[], Any]]]:
-    compiled = torch.compile(function, dynamic=False)
-    return {
-        "torch": lambda *flat: functools.partial(function, *flat),
-        "torch.compile": lambda *flat: functools.partial(compiled, *flat),
-    }

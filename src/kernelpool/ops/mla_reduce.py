@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from kernelpool.dispatch import dispatcher
-from kernelpool.ops.checks import require_dtype, require_shape
+from kernelpool.ops.checks import FLOATS, FP8, require_among, require_dtype, require_shape, step_at
 from kernelpool.ops.matrices import as_slice, is_sliced
-from kernelpool.ops.schemas.mla_reduce import FP8S, PARTIALS, Reduce
+from kernelpool.ops.peers import Peer, eager_and_compiled
+from kernelpool.ops.schemas.mla_reduce import Reduce
 from kernelpool.problem import dtype_name
 from kernelpool.runtime.op import TORCH_DTYPES, Binding, Call, Data, Expected, Op, Rewrite, Spec
 
@@ -41,7 +42,7 @@ def mla_reduce(
 
 def _check(*flat: Any) -> list[Spec]:
     partial_out, partial_lse, indptr, partial_map, final_map, out, _, queries, out_dtype, _, _ = flat
-    require_dtype("partial_out", partial_out, [TORCH_DTYPES[name] for name in PARTIALS])
+    require_dtype("partial_out", partial_out, FLOATS)
     require_dtype("partial_lse", partial_lse, [torch.float32])
     require_dtype("indptr", indptr, [torch.int32])
     require_dtype("partial_map", partial_map, [torch.int32])
@@ -53,8 +54,7 @@ def _check(*flat: Any) -> list[Spec]:
     require_shape("partial_map", partial_map, [partial_map.numel()])
     if not isinstance(queries, int | torch.SymInt) or queries < 1:
         raise ValueError(f"max_seqlen_q must be a whole number from 1, not {queries!r}")
-    if out_dtype not in [TORCH_DTYPES[name] for name in (*PARTIALS, *FP8S)]:
-        raise TypeError(f"out_dtype must be bfloat16, float16, float32 or an e4m3 type, not {out_dtype}")
+    require_among("out_dtype", out_dtype, (*FLOATS, *FP8))
     rows = (indptr.shape[0] - 1) * queries
     if final_map is not None:
         require_dtype("final_map", final_map, [torch.int32])
@@ -108,33 +108,23 @@ def _example(problem: Reduce, data: Data) -> Call:
     partial_map = shuffled(splits) * q
     if data.exact:
         indptr[1:-1] = data.integers((b - 1,), 0, splits).sort().values
-        # Only a tile's last split counts, so that it is copied through.
-        ignored = torch.ones(splits + 1, dtype=torch.bool, device=data.device).index_fill_(
-            0, indptr.long(), False
-        )
-        ignored = ignored[1:][partial_map.argsort()].repeat_interleave(q)[:, None]
-        values, lse = values.masked_fill(ignored[..., None], math.nan), lse.masked_fill(ignored, -math.inf)
+        # Only a tile's last split counts, so that it is copied through. Its exponential is out of range.
+        is_last = torch.isin(partial_map.argsort() + 1, indptr).repeat_interleave(q)[:, None]
+        values, lse = values.where(is_last[..., None], math.nan), (128 * lse).where(is_last, -math.inf)
     final_map = out = lse_out = None
     if problem.mapped:
-        final_map = torch.stack([starts := shuffled(b) * q, starts + q], 1)
-        out, lse_out = (
-            data.values((b * q, *like.shape[1:]), name)
-            for like, name in ((values, problem.out), (lse, "fp32"))
-        )
-    tensors = (
-        as_slice(values) if problem.sliced else values,
-        lse,
-        indptr,
-        partial_map,
-        final_map,
-        out,
-        lse_out,
-    )
+        starts = shuffled(b) * q
+        final_map = torch.stack([starts, starts + q], 1)
+        out = data.values((b * q, problem.h, problem.d), problem.out)
+        lse_out = data.values((b * q, problem.h), "fp32")
+    values = as_slice(values) if problem.sliced else values
+    tensors = (values, lse, indptr, partial_map, final_map, out, lse_out)
     return Call(tensors, (q, TORCH_DTYPES[problem.out], problem.mapped, problem.mapped))
 
 
 def _reference(*flat: Any) -> list[Expected]:
-    partial_out, partial_lse, indptr, partial_map, final_map, out, _, queries, out_dtype, *keeps = flat
+    partial_out, partial_lse, indptr, partial_map, final_map, out, _, queries, out_dtype = flat[:-2]
+    keep_out, keep_lse = flat[-2:]
     bounds, entries = indptr.clamp(0, len(partial_map)).tolist(), partial_map.tolist()
     if final_map is None:
         ranges = [(tile * queries, (tile + 1) * queries) for tile in range(len(bounds) - 1)]
@@ -154,16 +144,13 @@ def _reference(*flat: Any) -> list[Expected]:
             value[row], size[row], covered[row] = terms.sum(0), terms.abs().sum(0), True
             most = max(most, len(taken))
     limits, error = torch.finfo(out_dtype), (8 + math.sqrt(most)) * 2.0**-22
-    if dtype_name(out_dtype) in FP8S:
+    if out_dtype in FP8:
         value = value.clamp(limits.min, limits.max)
     mask = torch.tensor(covered, dtype=torch.bool, device=value.device)[:, None].expand(lse.shape)
+    bound = step_at(value, out_dtype) / 2 + error * size
     return [
-        Expected(
-            value,
-            limits.eps * value.abs().clamp(min=limits.tiny) + error * size,
-            mask[..., None].expand(value.shape) if keeps[0] else None,
-        ),
-        Expected(lse, error * (1 + lse.abs().nan_to_num(posinf=0)), mask if keeps[1] else None),
+        Expected(value, bound, mask[..., None].expand(value.shape) if keep_out else None),
+        Expected(lse, error * (1 + lse.abs().nan_to_num(posinf=0)), mask if keep_lse else None),
     ]
 
 
@@ -172,10 +159,10 @@ def _dense(values: Tensor, logs: Tensor, out_dtype: torch.dtype) -> tuple[Tensor
     return ((logs - lse).exp()[..., None] * values).sum(1).to(out_dtype).flatten(0, 1), lse.flatten(0, 2)
 
 
-def _peers(problem: Reduce) -> dict[str, Callable[..., Callable[[], Any]]]:
+def _peers(problem: Reduce) -> dict[str, Peer]:
     """Plain torch has no ragged merge, so it is handed the partials as [tiles, splits, rows, H, Dv]."""
 
-    def peer(function: Callable[..., Any]) -> Callable[..., Callable[[], Any]]:
+    def peer(function: Callable[..., Any]) -> Peer:
         def prepare(values: Tensor, logs: Tensor, _: Tensor, entries: Tensor, ranges: Any, *rest: Any) -> Any:
             rows = entries.view(problem.b, problem.s, 1) + torch.arange(problem.q, device=entries.device)
             rows = rows if ranges is None else rows[ranges[:, 0].argsort()]
@@ -183,7 +170,7 @@ def _peers(problem: Reduce) -> dict[str, Callable[..., Callable[[], Any]]]:
 
         return prepare
 
-    return {"torch": peer(_dense), "torch.compile": peer(torch.compile(_dense, dynamic=False))}
+    return eager_and_compiled(_dense, peer)
 
 
 OP = Op(

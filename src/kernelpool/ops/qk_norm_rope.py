@@ -9,6 +9,7 @@ from kernelpool.dispatch import dispatcher
 from kernelpool.kernels.qk_norm_rope import plain
 from kernelpool.ops import heads
 from kernelpool.ops.checks import require_dtype, require_shape
+from kernelpool.ops.peers import eager_and_compiled
 from kernelpool.ops.schemas.qk_norm_rope import Rope
 from kernelpool.problem import dtype_name
 from kernelpool.runtime.op import Binding, Call, Data, Expected, Op, Rewrite, Spec
@@ -80,7 +81,7 @@ OP = Op(
     bind=_bind,
     example=_example,
     reference=_reference,
-    peers=lambda problem: heads.torch_peers(plain.rope),
+    peers=lambda problem: eager_and_compiled(plain.rope),
     samples=(
         Rope(b=2, t=11, hq=3, hk=1, d=128),
         Rope(b=3, t=5, hq=2, hk=3, d=80, style="interleaved", dtype="fp16", rotary=48, ids="int64"),

@@ -9,6 +9,7 @@ from kernelpool.dispatch import dispatcher
 from kernelpool.kernels.qk_norm_rope_2way import plain
 from kernelpool.ops import heads
 from kernelpool.ops.checks import require_dtype, require_shape
+from kernelpool.ops.peers import eager_and_compiled
 from kernelpool.ops.schemas.qk_norm_rope_2way import Rope2Way
 from kernelpool.runtime.op import Binding, Call, Data, Expected, Op, Rewrite, Spec
 
@@ -95,7 +96,7 @@ OP = Op(
     bind=_bind,
     example=_example,
     reference=_reference,
-    peers=lambda problem: heads.torch_peers(plain.rope),
+    peers=lambda problem: eager_and_compiled(plain.rope),
     samples=(
         Rope2Way(b=2, t=11, t1=3, hq=3, hk=2, d=64, style="interleaved"),
         Rope2Way(b=1, t=2, t1=5, hq=2, hk=1, d=22, rotary=10, dtype="fp16", table="fp32", sliced=True),

@@ -1,8 +1,6 @@
 """Quantisation to the formats that the GEMMs take."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,8 +9,9 @@ from torch import Tensor
 from kernelpool.dispatch import dispatcher
 from kernelpool.formats import eight_bits, mxfp4
 from kernelpool.kernels.quantize import eager
-from kernelpool.ops.checks import HALVES, require_dtype
+from kernelpool.ops.checks import FLOATS, require_among, require_dtype
 from kernelpool.ops.matrices import as_batch, as_slice, is_sliced, is_transposed
+from kernelpool.ops.peers import unprepared
 from kernelpool.ops.schemas.gemm_a8w8_blockscale import blocks
 from kernelpool.ops.schemas.gemm_a16w4 import GROUP
 from kernelpool.ops.schemas.quantize import ROUNDINGS, SCHEMES, Quantize
@@ -49,13 +48,12 @@ _native_fp8._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _check(x: Tensor, values: Any, scale: Any, scheme: str, dtype: torch.dtype, rounding: str) -> list[Spec]:
-    require_dtype("x", x, (*HALVES, torch.float32))
+    require_dtype("x", x, FLOATS)
     if scheme not in SCHEMES:
         raise ValueError(f"scheme must be one of {', '.join(SCHEMES)}, not {scheme!r}")
-    if rounding not in ROUNDINGS[: None if scheme == "mxfp4" else 1]:
+    if rounding not in (ROUNDINGS if scheme == "mxfp4" else ("ocp",)):
         raise ValueError(f'rounding must be "ocp", or for mxfp4 also "up", not {rounding!r}')
-    if dtype not in (allowed := mxfp4.DATA_DTYPES if scheme == "mxfp4" else tuple(eight_bits.LARGEST)):
-        raise TypeError(f"dtype must be {' or '.join(map(str, allowed))} for {scheme}, not {dtype}")
+    require_among("dtype", dtype, mxfp4.DATA_DTYPES if scheme == "mxfp4" else eight_bits.LARGEST)
     if x.ndim < (least := 2 if scheme == "128x128" else 1):
         raise ValueError(f"x must have {least} or more dimensions for {scheme}, not {x.ndim}")
     *rows, k = x.shape
@@ -92,6 +90,9 @@ def _example(problem: Quantize, data: Data) -> Call:
     shape = (problem.b, problem.m, problem.k)
     # Rows of unlike sizes, so that a scale taken from the wrong place shows.
     x = data.values(shape, problem.dtype).mul_(data.scales((*shape[:2], 1)) ** 4)
+    if data.exact:  # each largest value comes last, where a kernel is likeliest to miss it
+        x[..., -1] = 40
+        x[:, -1, -1] = 96
     dtype = torch.uint8 if problem.scheme == "mxfp4" else TORCH_DTYPES[problem.q]
     return Call((as_slice(x) if problem.sliced else x, None, None), (problem.scheme, dtype, problem.rounding))
 
@@ -104,10 +105,6 @@ def _reference(*flat: Any) -> list[Expected]:
     ]
 
 
-def _peers(problem: Quantize) -> dict[str, Callable[..., Callable[[], Any]]]:
-    return {"torch": lambda *flat: functools.partial(eager.encode, *flat)}
-
-
 OP = Op(
     problem=Quantize,
     inputs=("x",),
@@ -117,7 +114,7 @@ OP = Op(
     bind=_bind,
     example=_example,
     reference=_reference,
-    peers=_peers,
+    peers=lambda problem: {"torch": unprepared(eager.encode)},
     samples=(
         Quantize(m=37, k=1160, scheme="tensor"),
         Quantize(m=5, k=203, scheme="row", q="int8", dtype="fp16", sliced=True),
@@ -125,5 +122,6 @@ OP = Op(
         Quantize(m=131, k=136, scheme="128x128", b=2),
         Quantize(m=21, k=352, scheme="mxfp4", rounding="up"),
     ),
+    is_exact=lambda problem: True,
 )
 _dispatch = dispatcher(OP)

@@ -8,7 +8,8 @@ from kernelpool.kernels.common import fp8
 from kernelpool.kernels.common.describe import has_dependent_launch, next_pow2, vectorisable
 from kernelpool.kernels.common.quantizing import converts_natively
 from kernelpool.manifest.model import Constant
-from kernelpool.ops.schemas.fused_moe import EIGHT_BITS, HALVES, Moe
+from kernelpool.ops.schemas.dtypes import EIGHT_BITS, HALVES
+from kernelpool.ops.schemas.fused_moe import Moe
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from kernelpool.kernels import HAS_FP8_UNIT
 from kernelpool.kernels.common.describe import Parameters, vectorisable
 from kernelpool.manifest import CallableKernel
-from kernelpool.ops.schemas.gemm_a8w8 import FP8, GemmA8W8
+from kernelpool.ops.schemas.dtypes import FP8
+from kernelpool.ops.schemas.gemm_a8w8 import GemmA8W8
 from kernelpool.target import Target
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from kernelpool.kernels.common import describe
 from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
 from kernelpool.manifest import Arg
-from kernelpool.ops.schemas.mla_reduce import FP8S, Reduce
+from kernelpool.ops.schemas.dtypes import FP8
+from kernelpool.ops.schemas.mla_reduce import Reduce
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
@@ -24,7 +25,7 @@ def arguments(dtype: str, out: str) -> list[Arg]:
         *describe.strided("partial_out", dtype, 3),
         *describe.strided("partial_lse", "fp32", 2),
         *describe.pointers(indptr="int32", partial_map="int32"),
-        *describe.strided("out", "uint8" if out in FP8S else out, 3),
+        *describe.strided("out", "uint8" if out in FP8 else out, 3),
         *describe.strided("lse_out", "fp32", 2),
         *describe.members("sizes", sizes),
     ]

@@ -5,13 +5,11 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
+from kernelpool.ops.schemas.dtypes import EIGHT_BITS, FP8, HALVES
 from kernelpool.ops.schemas.gemm_a16w4 import GROUP
 from kernelpool.problem import DTYPE_BYTES, Problem
 from kernelpool.target import Target
 
-HALVES = ("bf16", "fp16")
-FP8 = ("fp8", "fp8fnuz")
-EIGHT_BITS = (*FP8, "int8")
 ACTIVATIONS = ("silu", "gelu", "swiglu")
 
 

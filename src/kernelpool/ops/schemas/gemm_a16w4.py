@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.problem import Problem
 
 GROUP = 32  # the values along K that share an e8m0 scale
@@ -43,7 +44,7 @@ class Mxfp4Gemm(Problem):
 class GemmA16W4(Mxfp4Gemm):
     op = "a16w4"
     function = "gemm_a16w4"
-    choices = {"dtype": ("bf16", "fp16"), **WEIGHT_LAYOUTS}
+    choices = {"dtype": HALVES, **WEIGHT_LAYOUTS}
 
     dtype: str = "bf16"  # of x, the bias and the output
     bias: bool = False

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kernelpool.ops.schemas.dtypes import FLOATS
 from kernelpool.ops.schemas.gemm_a16w4 import SHUFFLED, WEIGHT_LAYOUTS, Mxfp4Gemm, mxfp4_bytes
 from kernelpool.problem import DTYPE_BYTES
 
@@ -10,7 +11,7 @@ from kernelpool.problem import DTYPE_BYTES
 class GemmA4W4(Mxfp4Gemm):
     op = "a4w4"
     function = "gemm_a4w4"
-    choices = {"out": ("bf16", "fp16", "fp32"), "x_scale_layout": SHUFFLED, **WEIGHT_LAYOUTS}
+    choices = {"out": FLOATS, "x_scale_layout": SHUFFLED, **WEIGHT_LAYOUTS}
 
     x_scale_layout: str = ""
     out: str = "bf16"

@@ -4,14 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
+from kernelpool.ops.schemas.dtypes import EIGHT_BITS, FLOATS, FP8
 from kernelpool.problem import DTYPE_BYTES, Problem
 from kernelpool.target import Target
 
-FP8 = ("fp8", "fp8fnuz")
-OUTPUTS = ("bf16", "fp16", "fp32")
 MOST_INT8_K = (1 << 17) - 1  # beyond it, a sum of products may not fit 32 bits
 OPERANDS = ("", "x", "w", "xw")
-CHOICES = {"q": FP8, "wq": ("", *FP8), "out": OUTPUTS, "transposed": OPERANDS, "w_layout": ("", "shuffled")}
+CHOICES = {"q": FP8, "wq": ("", *FP8), "out": FLOATS, "transposed": OPERANDS, "w_layout": ("", "shuffled")}
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class EightBitGemm(Problem):
 class GemmA8W8(EightBitGemm):
     op = "a8w8"
     function = "gemm_a8w8"
-    choices = CHOICES | {"q": (*FP8, "int8"), "per_tensor": OPERANDS, "bias_dtype": ("", *OUTPUTS)}
+    choices = CHOICES | {"q": EIGHT_BITS, "per_tensor": OPERANDS, "bias_dtype": ("", *FLOATS)}
 
     per_tensor: str = ""  # the operands that have one scale, not one for each row
     bias: bool = False

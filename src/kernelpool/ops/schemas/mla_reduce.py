@@ -4,11 +4,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
+from kernelpool.ops.schemas.dtypes import FLOATS, FP8
 from kernelpool.problem import DTYPE_BYTES, Problem
 from kernelpool.target import Target
-
-PARTIALS = ("fp32", "bf16", "fp16")
-FP8S = ("fp8", "fp8fnuz")
 
 
 @dataclass(frozen=True)
@@ -16,7 +14,7 @@ class Reduce(Problem):
     op = "reduce"
     function = "mla_reduce"
     elastic = "b"
-    choices = {"dtype": PARTIALS, "out": (*PARTIALS, *FP8S)}
+    choices = {"dtype": FLOATS, "out": (*FLOATS, *FP8)}
 
     b: int  # tiles
     s: int  # entries of partial_map for each tile, rounded up; the true counts are on the device

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.problem import DTYPE_BYTES, Problem
 
 
@@ -14,7 +15,7 @@ class Heads(Problem):
     elastic = "t"
     choices: ClassVar[Mapping[str, tuple[str, ...]]] = {
         "style": ("neox", "interleaved"),
-        "dtype": ("bf16", "fp16"),
+        "dtype": HALVES,
     }
 
     b: int

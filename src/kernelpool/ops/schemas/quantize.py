@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
-from kernelpool.ops.schemas.gemm_a8w8 import FP8
+from kernelpool.ops.schemas.dtypes import EIGHT_BITS, FLOATS, FP8
 from kernelpool.ops.schemas.gemm_a8w8_blockscale import blocks
 from kernelpool.ops.schemas.gemm_a16w4 import GROUP, mxfp4_bytes
 from kernelpool.problem import DTYPE_BYTES, Problem
@@ -21,8 +21,8 @@ class Quantize(Problem):
     elastic = "m"
     choices = {
         "scheme": SCHEMES,
-        "dtype": ("bf16", "fp16", "fp32"),
-        "q": (*FP8, "int8"),
+        "dtype": FLOATS,
+        "q": EIGHT_BITS,
         "rounding": ROUNDINGS,
     }
 
