@@ -108,6 +108,26 @@ def test_fault_names_its_instruction(body, instruction, cause):
         run("gfx942", body, words(), shared=256)
 
 
+@pytest.mark.parametrize(
+    ("between", "is_finished"),
+    [
+        ("global_load_b32 v7, v0, s[30:31]; s_wait_loadcnt 1", True),
+        ("global_inv; s_wait_loadcnt 1", True),
+        ("s_wait_idle", True),
+        ("global_wbinv; s_wait_loadcnt 1", False),
+        ("global_store_b32 v0, v0, s[30:31]; s_wait_loadcnt 1", False),
+        ("s_wait_storecnt_dscnt 0; s_wait_samplecnt 0", False),
+    ],
+)
+def test_what_finishes_a_load_on_gfx12(between, is_finished):
+    body = f"global_load_b32 v6, v0, s[30:31]; {between}; v_mov_b32 v2, v6"
+    if is_finished:
+        assert (run_on_registers("gfx1201", body, 7)[1] == 7).all()
+    else:
+        with pytest.raises(EmulatorFault, match="v6 is used before"):
+            run_on_registers("gfx1201", body, 7)
+
+
 def test_a_store_that_faults_writes_nothing():
     data = words()
     with pytest.raises(EmulatorFault):
@@ -196,13 +216,14 @@ def test_any_instruction_either_runs_or_stops_cleanly(arch):
     code[:, 0] |= rng.choice([0, 0xC0000000, 0xD0000000], len(code)).astype(np.uint32)
     code[:, 1] &= code[:, 2] & code[:, 3]
     code[:, 2:] = int.from_bytes(NOP, "little")
-    machine = Machine(arch, width, 512, 256 if width == 64 else None, flushes=False, may_saturate=True)
+    limits = {"v": 256, "a": 256 if width == 64 else 0}
+    machine = Machine(arch, width, limits, flushes=False, may_saturate=True)
     data, ran = words(), set()
     for instruction in decode(code.tobytes(), arch):
         with contextlib.suppress(Stop), np.errstate(all="ignore"):
-            if step := compile_instruction(instruction, machine).step:
+            if compiled := compile_instruction(instruction, machine):
                 w = Waves(1, 2, width, 512, 256, 16, Memory([Buffer.of("data", data)]))
                 w.v[:], w.s[:EXEC] = 0, 0
-                step(w)
+                compiled.step(w)
                 ran.add(instruction.mnemonic)
     assert len(ran) > 150

@@ -11,6 +11,7 @@ from kernelpool.isa.check import check, with_lines
 from kernelpool.isa.disassemble import disassemble
 
 MFMA = "v_mfma_f32_32x32x8_f16 a[0:15], v[0:1], v[2:3], a[0:15]"
+FLAT_LOADS = "flat_load_dword v1, v[4:5] | flat_load_dword v2, v[6:7]"
 WMMA = "v_wmma_f32_16x16x16_f16 v[8:15], v[0:3], v[4:7], v[8:15]"
 
 
@@ -75,6 +76,7 @@ def test_the_compiler_s_wait_states_are_exactly_the_ones_demanded(compiled, arch
             "s_load_dword s4, s[0:1] | s_load_dword s5, s[2:3] | s_waitcnt lgkmcnt(1) | s_cmp_eq_u32 s4, 0",
             ["wait"],
         ),
+        (f"{FLAT_LOADS} | s_waitcnt vmcnt(1) lgkmcnt(1) | v_mov_b32 v9, v1", ["wait"]),
         ("buffer_load_dword v1, s[4:7], 0 offen lds | v_mov_b32 v1, 0", []),
         ("top: | v_mov_b32 v2, v1 | global_load_dword v1, v0, s[0:1] | s_cbranch_scc1 top", ["wait"]),
         ("ds_read_b32 v1, v0 | s_cbranch_scc1 on | s_waitcnt lgkmcnt(0) | on: | v_mov_b32 v2, v1", ["wait"]),
@@ -99,6 +101,10 @@ def test_cdna_rules(body, expected):
         ),
         ("gfx1201", f"{WMMA} | v_wmma_f32_16x16x16_f16 v[16:23], v[8:11], v[4:7], v[16:23]", ["hazard"]),
         ("gfx1201", f"{WMMA} | v_nop | v_wmma_f32_16x16x16_f16 v[16:23], v[8:11], v[4:7], v[16:23]", []),
+        ("gfx1201", f"{FLAT_LOADS} | s_wait_loadcnt_dscnt 0x101 | v_mov_b32 v9, v1", []),
+        ("gfx1201", f"{FLAT_LOADS} | s_wait_loadcnt_dscnt 0x101 | v_mov_b32 v9, v2", ["wait"]),
+        ("gfx1201", f"{FLAT_LOADS} | s_wait_loadcnt 0 | v_mov_b32 v9, v1", ["wait"]),
+        ("gfx1201", "global_load_b32 v1, v0, s[0:1] | s_wait_samplecnt 0 | v_mov_b32 v2, v1", ["wait"]),
         ("gfx1250", "s_set_vgpr_msb 0x40 | v_mov_b32 v0, v1", ["register"]),
     ],
 )

@@ -1,6 +1,7 @@
 """The commands as a person runs them, on both vendors' binaries."""
 
 import json
+import random
 import re
 import shlex
 import shutil
@@ -10,6 +11,10 @@ from pathlib import Path
 
 import pytest
 from isa.isa_samples import kernel_around
+
+from kernelpool.isa import diff
+from kernelpool.isa.listing import Line
+from kernelpool.isa.stats import loops
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,6 +69,75 @@ def test_diff_shows_the_edit_and_nothing_that_it_shifted(command):
     )
     assert changes("c.co") == (["- s_cbranch_vccz", "+ s_cbranch_vccz"], {})
     assert "the same" in command("isa", "diff", "a.co", "a.co")[1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_kernel_longer_than_the_window_gets_as_short_a_diff(monkeypatch, seed):
+    generator = random.Random(seed)
+    old = [str(generator.randrange(50)) for _ in range(3000)]
+    new = list(old)
+    for _ in range(30):
+        place = generator.randrange(len(new))
+        new[place : place + generator.randrange(20)] = ["new"] * generator.randrange(20)
+    exact = diff._matches(old, new)
+    monkeypatch.setattr(diff, "_WINDOW", 256)
+    pieced = diff._matches(old, new)
+    assert len(pieced) == len(exact)
+    assert all(old[i] == new[j] for i, j in pieced)
+    assert all(side == tuple(sorted(set(side))) for side in zip(*pieced, strict=True))
+    assert diff._matches(old, ["other"] * 1000) == []
+
+
+def test_loops_nest_and_a_jump_back_from_cold_code_is_none():
+    # Each line is its target, and whether the next line follows it.
+    flow = [(6, True), (None, True), (None, True), (2, True), (1, True), (None, False), (5, False)]
+    assert loops([Line(address, "", "", *line) for address, line in enumerate(flow)]) == [(1, 4), (2, 3)]
+
+
+def test_check_builds_a_source_as_asm_does(linked, command):
+    """A fresh build lies at other addresses than lld's, which is no edit."""
+    Path("k.co").write_bytes(linked("gfx942"))
+    source = command("isa", "disasm", "k.co")[1].replace("s_endpgm", "s_getpc_b64 s[0:1]\ns_endpgm")
+    Path("k.s").write_text(source)
+    assert command("isa", "asm", "k.s", "--into", "k.co", "-o", "counter.co", "--no-check") == (0, "")
+    Path("k.s").write_text(command("isa", "disasm", "counter.co")[1])
+    assert command("isa", "check", "k.s", "--original", "counter.co") == (0, "Nothing found\n")
+
+
+@pytest.mark.parametrize("target", ["gfx942", "GFX942", "MI300A", "gfx942/MI300X/304", "gfx942:xnack-"])
+def test_a_target_by_any_of_its_names(command, target):
+    Path("k.co").write_bytes(kernel_around(""))
+    assert command("isa", "check", "k.co", "--target", target) == (0, "Nothing found\n")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("isa stats gemm.edited.co", "gemm.edited.co: there is no such file"),
+        ("isa stats k.co --target gfx1100", "gfx1100 is not supported"),
+        ("isa stats k.co --target MI355X", "holds code for gfx942, and none for gfx950"),
+        ("isa check k.ptx", "k.ptx: it is NVIDIA code"),
+        ("isa asm k.ptx --target gfx942 -o new", "k.ptx: PTX is for NVIDIA"),
+        ("isa asm ptx.s -o new", "ptx.s: NVIDIA code is assembled only from a .ptx file"),
+        ("isa asm bare.s --target gfx942 -o new", "bare.s: it defines no kernel"),
+        ("profile k.co", "k.co: a binary, not a profile"),
+        ("profile absent.csv", "absent.csv: there is no such file"),
+    ],
+)
+def test_ordinary_mistakes(command, line, message):
+    Path("k.co").write_bytes(kernel_around(""))
+    Path("bare.s").write_text("s_endpgm")
+    for name in ("k.ptx", "ptx.s"):
+        shutil.copy(ROOT / "examples/kernels/dots.ptx", name)
+    status, printed = command(*line.split())
+    assert status and message in printed
+    assert not Path("new").exists()
+
+
+def test_a_missing_extra_is_named(command, monkeypatch):
+    monkeypatch.delitem(sys.modules, "kernelpool.isa.diff")
+    monkeypatch.setitem(sys.modules, "rapidfuzz.distance", None)
+    assert "the `isa` extra installs it" in command("isa", "diff", "a.co", "b.co")[1]
 
 
 def test_cubins_are_read_and_edited_in_ptx(compiled, command):

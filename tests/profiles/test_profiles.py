@@ -2,12 +2,10 @@ import gzip
 import json
 import random
 import sqlite3
-import sys
 
 import pytest
 from isa.isa_samples import kernel_around
 
-from kernelpool.cli import main
 from kernelpool.errors import KernelpoolError
 from kernelpool.isa import codeobject
 from kernelpool.profiles import thread_trace
@@ -97,15 +95,10 @@ def test_comparison():
     }
 
 
-def test_the_command_compares_two_formats(tmp_path, monkeypatch, capsys):
+def test_the_command_compares_two_formats(tmp_path, command):
     write_csv(tmp_path / "a.csv")
     write_trace(tmp_path / "b.json")
-    monkeypatch.setattr(
-        sys, "argv", ["kernelpool", "profile", str(tmp_path / "a.csv"), str(tmp_path / "b.json")]
-    )
-    with pytest.raises(SystemExit):
-        main()
-    assert f"within spread  {GEMM}" in capsys.readouterr().out
+    assert f"within spread  {GEMM}" in command("profile", tmp_path / "a.csv", tmp_path / "b.json").stdout
 
 
 def test_stalls_stand_beside_their_instructions(tmp_path):

@@ -1,22 +1,25 @@
 """What the `isa` commands take in place of a binary: a file, a source, or a kernel of the pool."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelpool.cli._output import note
 from kernelpool.errors import KernelpoolError
-from kernelpool.isa import containers, cubin, nvidia
-from kernelpool.isa.assemble import assemble
-from kernelpool.isa.errors import naming
+from kernelpool.isa import codeobject, containers, cubin, nvidia
+from kernelpool.isa.assemble import assemble, assemble_into
+from kernelpool.isa.codeobject import CodeObject
+from kernelpool.isa.errors import AssemblyError, naming
 from kernelpool.isa.listing import Listing, listings
 from kernelpool.manifest import Kernel, Manifest
-from kernelpool.target import Target
+from kernelpool.target import AMD_ARCHS, Target
 
 AMD_SOURCES = (".s", ".S", ".asm", ".amdgcn")
 _TYPICAL_CUS = 128
-_FILE_SUFFIXES = (*AMD_SOURCES, ".", ".co", ".hsaco", ".cubin", ".fatbin", ".ptx")
+_FILE_SUFFIXES = (*AMD_SOURCES, ".co", ".hsaco", ".hipfb", ".cubin", ".fatbin", ".ptx")
 
 
 class Input(NamedTuple):
@@ -30,7 +33,8 @@ def is_pool_name(name: str) -> bool:
     from kernelpool.problem import problem_types
 
     op, _, rest = name.partition(".")
-    return op in problem_types() and f".{rest}" not in _FILE_SUFFIXES and not os.access(name, os.F_OK)
+    is_file = not rest or name.endswith(_FILE_SUFFIXES) or os.access(name, os.F_OK)
+    return op in problem_types() and not is_file
 
 
 def pool_manifest(name: str, target: str | None) -> tuple[Manifest, str]:
@@ -48,9 +52,10 @@ def pool_manifest(name: str, target: str | None) -> tuple[Manifest, str]:
 def _first_of(op: str, family: str, arch: str) -> Kernel:
     """A built-in family stands for its first guess on the op's first sample that it has one for."""
     from kernelpool.runtime import catalogue
+    from kernelpool.runtime.amd_identity import target_named
     from kernelpool.runtime.op import op_named
 
-    target = Target(arch, "any", _TYPICAL_CUS)
+    target = target_named(arch) if arch in AMD_ARCHS else Target(arch, "any", _TYPICAL_CUS)
     for problem in op_named(op).samples:
         for kernel in catalogue.members(family, problem.native(target), target):
             note(f"{op}.{family} stands for {kernel.name}")
@@ -72,50 +77,91 @@ def inputs(name: str, target: str | None) -> list[Input]:
     if path.suffix == ".ptx":
         return [Input(nvidia.assemble_ptx(containers.read_text(path), target, name))]
     if path.suffix in AMD_SOURCES:
-        return [Input(assemble(containers.read_text(path), target, name))]
+        return [Input(assemble(amd_source(path), target, name))]
     return [Input(containers.load(path, target))]
 
 
+def amd_source(path: Path) -> str:
+    text = containers.read_text(path)
+    if nvidia.ptx_target(text):
+        raise KernelpoolError(
+            f"{path}: NVIDIA code is assembled only from a .ptx file, as `isa disasm --ptx` writes it"
+        )
+    return text
+
+
+def launches(name: str, target: str | None, kernel: str | None) -> list[Input]:
+    """`kernel` chooses among those of a pool kernel."""
+    found = inputs(name, target)
+    if chosen := [each for each in found if kernel is None or each.entry in (kernel, None)]:
+        return chosen
+    raise KernelpoolError(f"{name} launches {_entries(found)}, and no {kernel}")
+
+
 def one_image(name: str, target: str | None, kernel: str | None = None) -> bytes:
-    found = [each for each in inputs(name, target) if kernel is None or each.entry in (kernel, None)]
-    if len({each.image for each in found}) != 1:
-        entries = ", ".join(str(each.entry) for each in inputs(name, target))
-        raise KernelpoolError(f"{name} launches {entries}; choose one with --kernel")
+    found = launches(name, target, kernel)
+    if len({each.image for each in found}) > 1:
+        raise KernelpoolError(f"{name} launches {_entries(found)}; choose one with --kernel")
     return found[0].image
 
 
+def _entries(found: list[Input]) -> str:
+    return ", ".join(str(each.entry) for each in found)
+
+
+def code_object(name: str, target: str | None, kernel: str | None = None) -> CodeObject:
+    return codeobject.parse(one_image(name, target, kernel), name)
+
+
+def edited(text: str, name: str, target: str | None, original: CodeObject | None) -> CodeObject:
+    """The source as `asm --into` builds it, or afresh where only that can build it."""
+    if original:
+        with contextlib.suppress(AssemblyError):
+            return codeobject.parse(assemble_into(text, original, name), name)
+        target = original.target_id
+    return codeobject.parse(assemble(text, target, name), name)
+
+
 def kernels(name: str, target: str | None, kernel: str | None) -> list[tuple[Listing, Input]]:
+    """The one called `kernel`, or else all that have it in their names."""
     with naming(name):
         found = [(listing, each) for each in inputs(name, target) for listing in listings(each.image)]
     found = [(listing, each) for listing, each in found if each.entry in (listing.name, None)]
-    chosen = [pair for pair in found if pair[0].name == kernel] or [
-        p for p in found if (kernel or "") in p[0].name
-    ]
-    if not chosen:
-        names = ", ".join(listing.name for listing, _ in found) or "none"
-        raise KernelpoolError(
-            f"{name}: there is no kernel{f' like {kernel}' if kernel else ''}; it has {names}"
-        )
-    return chosen
+    if not found:
+        raise KernelpoolError(f"{name}: it holds no kernel")
+    similar = [(listing, each) for listing, each in found if (kernel or "") in listing.name]
+    if not similar:
+        names = ", ".join(listing.name for listing, _ in found)
+        raise KernelpoolError(f"{name}: there is no kernel like {kernel}; it has {names}")
+    return [(listing, each) for listing, each in similar if listing.name == kernel] or similar
 
 
 def ptx_of(name: str, target: str | None, kernel: str | None) -> str:
-    if is_pool_name(name):
-        from kernelpool.build.built import units_of
-        from kernelpool.build.languages import language
+    texts = set(_pool_ptx(name, target, kernel) if is_pool_name(name) else _file_ptx(Path(name), target))
+    if len(texts) > 1:
+        raise KernelpoolError(f"{name}: it has several PTX modules; choose one with --target or --kernel")
+    if not texts:
+        raise KernelpoolError(f"{name}: it has no PTX")
+    return texts.pop()
 
-        units = [u for u in units_of(*pool_manifest(name, target)) if kernel in (u.launch.source.entry, None)]
-        modules = [
-            (language(unit.launch.source.language), unit) for unit in units if unit.arch.startswith("sm_")
-        ]
-        texts = [each.ptx(u.launch, u.known, u.arch) for each, u in modules if hasattr(each, "ptx")]
-    else:
-        data = containers.read_file(Path(name))
-        texts = nvidia.fatbin_ptx(data) if data.startswith(cubin.FATBIN_MAGIC) else []
-        texts = [
-            text for text in texts if not target or (nvidia.ptx_target(text) or "").rstrip("af") == target
-        ]
-    if len(set(texts)) != 1:
-        advice = "several PTX modules; choose one with --target or --kernel" if texts else "no PTX"
-        raise KernelpoolError(f"{name}: it has {advice}")
-    return texts[0]
+
+def _pool_ptx(name: str, target: str | None, kernel: str | None) -> Iterator[str]:
+    from kernelpool.build.built import units_of
+    from kernelpool.build.languages import language
+
+    for unit in units_of(*pool_manifest(name, target)):
+        compiler = language(unit.launch.source.language)
+        if (
+            unit.arch.startswith("sm_")
+            and kernel in (unit.launch.source.entry, None)
+            and hasattr(compiler, "ptx")
+        ):
+            yield compiler.ptx(unit.launch, unit.known, unit.arch)
+
+
+def _file_ptx(path: Path, target: str | None) -> list[str]:
+    if path.suffix == ".ptx":
+        return [containers.read_text(path)]
+    data = containers.read_file(path)
+    texts = nvidia.fatbin_ptx(data) if data.startswith(cubin.FATBIN_MAGIC) else []
+    return [text for text in texts if not target or (nvidia.ptx_target(text) or "").rstrip("af") == target]

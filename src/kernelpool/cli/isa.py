@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kernelpool.cli._isa_options import TargetOption
 from kernelpool.cli._kernels import Device, Shapes
 from kernelpool.cli._output import JsonFlag, note, print_json, print_table
 from kernelpool.errors import KernelpoolError
 
 if TYPE_CHECKING:
     from kernelpool.isa.check import Finding
+    from kernelpool.isa.roundtrip import Outcome
 
 app = typer.Typer(
     help="Open a kernel binary, edit its instructions, and put it back.",
@@ -22,8 +24,8 @@ app = typer.Typer(
 Binary = Annotated[
     str, typer.Argument(help="A code object, bundle, cubin, fatbin, .s or .ptx; or a pool kernel.")
 ]
-TargetOption = Annotated[str | None, typer.Option(help="The architecture, for a bundle or a pool kernel.")]
 KernelOption = Annotated[str | None, typer.Option(help="Only the kernel with this in its name.")]
+LaunchOption = Annotated[str | None, typer.Option(help="Which launch of a pool kernel that has several.")]
 
 
 @app.command(epilog="Example: kernelpool isa disasm gemm.co -o gemm.s")
@@ -31,9 +33,7 @@ def disasm(
     file: Binary,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: standard output.")] = None,
     target: TargetOption = None,
-    kernel: Annotated[
-        str | None, typer.Option(help="Which launch of a pool kernel that has several.")
-    ] = None,
+    kernel: LaunchOption = None,
     ptx: Annotated[
         bool, typer.Option("--ptx", help="A pool kernel's or fatbin's PTX, which can be edited.")
     ] = False,
@@ -44,6 +44,8 @@ def disasm(
     from kernelpool.isa.disassemble import disassemble
     from kernelpool.isa.errors import naming
 
+    if kernel and not _isa_inputs.is_pool_name(file):
+        note(f"{file} is written whole; --kernel chooses among the launches of a pool kernel")
     with naming(file):
         if ptx:
             text = _isa_inputs.ptx_of(file, target, kernel)
@@ -65,36 +67,37 @@ def asm(
         str | None, typer.Option(help="The binary that the source came from; it is only read.")
     ] = None,
     target: TargetOption = None,
+    kernel: LaunchOption = None,
     checked: Annotated[
         bool, typer.Option("--check/--no-check", help="Refuse what `isa check` faults.")
     ] = True,
 ) -> None:
     """Assemble a source into a copy of its original, or without --into as a fresh binary."""
     from kernelpool.cli import _isa_inputs
-    from kernelpool.isa import bundle, codeobject, containers, nvidia
+    from kernelpool.isa import codeobject, containers, nvidia
     from kernelpool.isa.assemble import assemble, assemble_into
     from kernelpool.isa.check import check, with_lines
     from kernelpool.isa.source import declared_target
 
-    text, name = containers.read_text(source), str(source)
+    name = str(source)
     if source.suffix == ".ptx":
         if into:
             raise KernelpoolError(f"{source}: PTX makes a whole cubin; leave out --into")
-        return _write(output, nvidia.assemble_ptx(text, target, name), source)
+        return _write(output, nvidia.assemble_ptx(containers.read_text(source), target, name), source)
+    text = _isa_inputs.amd_source(source)
     target = target or declared_target(text)
-    original = codeobject.parse(_isa_inputs.one_image(into, target), into) if into else None
+    original = _isa_inputs.code_object(into, target, kernel) if into else None
     image = assemble_into(text, original, name) if original else assemble(text, target, name)
-    built = codeobject.parse(image, name)
-    if checked and (findings := with_lines(check(built, original), text, name, built)):
-        for finding in findings:
-            note(_describe(name, finding))
-        raise KernelpoolError(f"{output} was not written; --no-check writes it all the same")
-    if (
-        into
-        and not _isa_inputs.is_pool_name(into)
-        and bundle.is_bundle(data := containers.read_file(Path(into)))
-    ):
-        image = bundle.replace(data, containers.choose(data, target)[0], image)
+    if checked:
+        built = codeobject.parse(image, name)
+        faults = [_describe(name, each) for each in with_lines(check(built, original), text, name, built)]
+        if not (built.kernels or original):
+            faults.append(f"{name}: it defines no kernel; each needs an .amdhsa_kernel block")
+        if faults:
+            note("\n".join(faults))
+            raise KernelpoolError(f"{output} was not written; --no-check writes it all the same")
+    if into and not _isa_inputs.is_pool_name(into):
+        image = containers.replace(containers.read_file(Path(into)), target, image)
     _write(output, image, source, Path(into or source))
 
 
@@ -116,12 +119,7 @@ def roundtrip(
     if as_json:
         print_json([asdict(outcome) for outcome in outcomes])
     else:
-        rows = []
-        for arch in sorted({outcome.arch for outcome in outcomes} - {""}):
-            own = [outcome for outcome in outcomes if outcome.arch == arch]
-            counts = (sum(getattr(each, field) for each in own) for field in ("instructions", "noted", "raw"))
-            rows.append((arch, len(own), *counts))
-        print_table(("target", "code objects", "instructions", "with xor note", "raw words"), rows)
+        _print_counts(outcomes)
         print(f"{len(files) - failed} of {len(files)} files are identical")
     for outcome in outcomes:
         if outcome.error:
@@ -134,7 +132,9 @@ def stats(
     file: Binary,
     target: TargetOption = None,
     kernel: KernelOption = None,
-    threads: Annotated[int | None, typer.Option(min=1, help="The block size, for occupancy.")] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="The block size, for occupancy.")
+    ] = None,
     shared: Annotated[int | None, typer.Option(min=0, help="Bytes of dynamic LDS, for occupancy.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -170,14 +170,11 @@ def diff(
         return print_json([asdict(difference) for difference in differences])
     for each in differences:
         print(
-            "\n".join(
-                [f"--- {old}: {each.old or 'absent'}", f"+++ {new}: {each.new or 'absent'}", *each.lines]
-            )
+            f"--- {old}: {each.old or 'absent'}", f"+++ {new}: {each.new or 'absent'}", *each.lines, sep="\n"
         )
         if each.changes:
-            print_table(
-                ("", "old", "new", "change"), ((k, a, b, f"{b - a:+}") for k, (a, b) in each.changes.items())
-            )
+            rows = ((figure, a, b, f"{b - a:+}") for figure, (a, b) in each.changes.items())
+            print_table(("", "old", "new", "change"), rows)
     if not differences:
         print("The instructions and descriptors are the same")
 
@@ -187,20 +184,30 @@ def check_command(
     file: Binary,
     original: Annotated[str | None, typer.Option(help="Report only what is new since this binary.")] = None,
     target: TargetOption = None,
+    kernel: LaunchOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find registers beyond the descriptor, missing waits and missing wait states, in AMD code."""
     from kernelpool.cli import _isa_inputs
-    from kernelpool.isa import codeobject, containers
+    from kernelpool.isa import codeobject
     from kernelpool.isa.check import check, with_lines
+    from kernelpool.isa.source import declared_target
 
     findings = []
-    for each in _isa_inputs.inputs(file, target):
-        built = codeobject.parse(each.image, file)
-        image = original and _isa_inputs.one_image(original, built.target_id, each.entry)
-        found = check(built, codeobject.parse(image, str(original)) if image else None)
-        is_source = Path(file).suffix in _isa_inputs.AMD_SOURCES
-        findings += with_lines(found, containers.read_text(Path(file)), file, built) if is_source else found
+    if Path(file).suffix in _isa_inputs.AMD_SOURCES:
+        text = _isa_inputs.amd_source(Path(file))
+        before = (
+            _isa_inputs.code_object(original, target or declared_target(text), kernel) if original else None
+        )
+        built = _isa_inputs.edited(text, file, target, before)
+        findings = with_lines(check(built, before), text, file, built)
+    else:
+        for each in _isa_inputs.launches(file, target, kernel):
+            built = codeobject.parse(each.image, file)
+            before = (
+                _isa_inputs.code_object(original, built.target_id, each.entry or kernel) if original else None
+            )
+            findings += check(built, before)
     if as_json:
         print_json([asdict(finding) for finding in findings])
     else:
@@ -249,30 +256,33 @@ def _write(output: Path, content: bytes, *inputs: Path) -> None:
         write_atomically(output, content)
 
 
+def _print_counts(outcomes: list["Outcome"]) -> None:
+    rows = []
+    for arch in sorted({outcome.arch for outcome in outcomes} - {""}):
+        counts = [(each.instructions, each.noted, each.raw) for each in outcomes if each.arch == arch]
+        rows.append((arch, len(counts), *map(sum, zip(*counts, strict=True))))
+    if rows:
+        print_table(("target", "code objects", "instructions", "with xor note", "raw words"), rows)
+
+
 def _print_statistics(report: dict[str, Any]) -> None:
+    def registers(key: str) -> str:
+        return ", ".join(f"{count} {kind}" for kind, count in report[key].items())
+
+    rows = [("kernel", *report["mix"].values())]
+    for loop in report["loops"]:
+        rows.append(
+            (f"{'  ' * loop['depth']}loop {loop['start']:#x}-{loop['end']:#x}", *loop["mix"].values())
+        )
+    occupancy, static, dynamic = report["occupancy"], report["shared_bytes"], report["dynamic_shared_bytes"]
     print(f"{report['kernel']} ({report['arch']})")
-    loops = [
-        (f"{'  ' * each['depth']}loop {each['start']:#x}-{each['end']:#x}", each["mix"])
-        for each in report["loops"]
-    ]
-    print_table(
-        ("", *report["mix"]), ((name, *mix.values()) for name, mix in [("kernel", report["mix"]), *loops])
-    )
-    used, allocated = (
-        ", ".join(f"{count} {kind}" for kind, count in report[key].items())
-        for key in ("registers_used", "registers_allocated")
-    )
-    occupancy = report["occupancy"]
-    print(f"Used: {used}. Allocated: {allocated}.")
-    print(
-        f"LDS or shared memory: {report['shared_bytes']} bytes, and {report['dynamic_shared_bytes']} dynamic."
-    )
+    print_table(("", *report["mix"]), rows)
+    print(f"Used: {registers('registers_used')}. Allocated: {registers('registers_allocated')}.")
+    print(f"LDS or shared memory: {static} bytes, and {dynamic} dynamic.")
     print(f"Scratch: {report['scratch_bytes']} bytes a thread.")
     print(
         f"Occupancy: {occupancy['waves']:g} of {occupancy['most']} waves a SIMD with blocks of "
         f"{occupancy['threads']} threads, limited by {' and '.join(occupancy['limited_by'])}."
     )
-    print_table(
-        ("argument", "offset", "size", "kind"), (argument.values() for argument in report["arguments"])
-    )
+    print_table(("argument", "offset", "size", "kind"), (each.values() for each in report["arguments"]))
     print()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from kernelpool.emulator.errors import EmulatorFault
 from kernelpool.errors import KernelpoolError
+from kernelpool.isa.errors import needing_extra
 from kernelpool.runtime.amd_identity import target_named
 from kernelpool.target import AMD_ARCHS, Target
 
@@ -45,10 +46,6 @@ def _device(target: Target, budget: int) -> "Device":
 
     from kernelpool.runtime.device import Device
 
-    try:
+    with needing_extra("emulator"):
         from kernelpool.emulator.driver import EmulatedDriver
-    except ModuleNotFoundError as error:
-        raise KernelpoolError(
-            f"the emulator needs {error.name}, which the `emulator` extra installs"
-        ) from None
     return Device(target, torch.device("cpu"), EmulatedDriver(target, budget))

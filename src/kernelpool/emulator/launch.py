@@ -13,13 +13,14 @@ from kernelpool.emulator.memory import Buffer, Memory
 from kernelpool.emulator.program import Program
 from kernelpool.emulator.waves import EXEC, SATURATE, TTMP, Waves, to_words
 from kernelpool.isa.codeobject import CodeObject, Kernel
+from kernelpool.isa.descriptor import PRELOAD_HEADER
+from kernelpool.isa.elf import align_up
 from kernelpool.isa.targets import is_cdna
 from kernelpool.target import shared_limit
 
 _MOST_THREADS = 1024
 _MOST_SCRATCH = 1 << 14
 _WAVES_IN_A_BATCH = 512
-_PRELOAD_HEADER = 256  # code for firmware that cannot preload arguments, which other firmware skips
 _ARGUMENT_ALIGNMENT = 64  # compilers widen their loads of the last arguments
 
 
@@ -59,16 +60,7 @@ class Function:
         """At least `resident` blocks run at once, for kernels whose blocks wait for one another."""
         kernel, descriptor = self._kernel, self._kernel.descriptor
         threads, lds = math.prod(geometry.block), descriptor.lds_bytes + geometry.shared
-        declared = kernel.metadata.get(".max_flat_workgroup_size")
-        most_threads = min(declared, _MOST_THREADS) if isinstance(declared, int) else _MOST_THREADS
-        if not 0 < threads <= most_threads:
-            raise EmulatorFault(
-                f"{kernel.name}: a block of {threads} threads, and it takes 1 to {most_threads}"
-            )
-        if lds > (limit := shared_limit(descriptor.arch)):
-            raise EmulatorFault(f"{kernel.name}: {lds} bytes of LDS, and {descriptor.arch} has {limit}")
-        if (scratch := descriptor.scratch_bytes) > _MOST_SCRATCH:
-            raise EmulatorFault(f"{kernel.name}: {scratch} bytes of scratch a lane, of {_MOST_SCRATCH} here")
+        _check_resources(kernel, threads, lds)
         kernarg = _argument_segment(kernel, geometry, arguments)
         packet = _dispatch_packet(kernel, geometry, kernarg)
         constants = [
@@ -82,17 +74,27 @@ class Function:
         batch = max(_WAVES_IN_A_BATCH // per_block, resident)
         for first in range(0, blocks, batch):
             ids = np.arange(first, min(first + batch, blocks))
-            w = Waves(len(ids), per_block, width, descriptor.vgprs, lds, scratch, memory)
+            w = Waves(len(ids), per_block, width, descriptor.vgprs, lds, descriptor.scratch_bytes, memory)
             w.image = self._image.ctypes.data
             _start(w, kernel, geometry, ids, user)
             with np.errstate(all="ignore"):
                 self._program.run(w, budget)
 
 
+def _check_resources(kernel: Kernel, threads: int, lds: int) -> None:
+    descriptor, most_threads = kernel.descriptor, min(kernel.most_threads or _MOST_THREADS, _MOST_THREADS)
+    if not 0 < threads <= most_threads:
+        raise EmulatorFault(f"{kernel.name}: a block of {threads} threads, and it takes 1 to {most_threads}")
+    if lds > (limit := shared_limit(descriptor.arch)):
+        raise EmulatorFault(f"{kernel.name}: {lds} bytes of LDS, and {descriptor.arch} has {limit}")
+    if (scratch := descriptor.scratch_bytes) > _MOST_SCRATCH:
+        raise EmulatorFault(f"{kernel.name}: {scratch} bytes of scratch a lane, of {_MOST_SCRATCH} here")
+
+
 def _argument_segment(kernel: Kernel, geometry: Geometry, arguments: bytes) -> np.ndarray:
     """The caller's arguments, and those that the runtime adds."""
     size = max(kernel.kernarg_size, len(arguments), 1)
-    segment = bytearray(arguments.ljust(size + -size % _ARGUMENT_ALIGNMENT, b"\0"))
+    segment = bytearray(arguments.ljust(align_up(size, _ARGUMENT_ALIGNMENT), b"\0"))
     dimensions = max(i + 1 for i in range(3) if i == 0 or geometry.grid[i] * geometry.block[i] > 1)
     hidden = {"hidden_grid_dims": dimensions, "hidden_dynamic_lds_size": geometry.shared}
     for axis, blocks, threads in zip("xyz", geometry.grid, geometry.block, strict=True):
@@ -117,9 +119,9 @@ def _user_registers(kernel: Kernel, kernarg: np.ndarray, packet: np.ndarray) -> 
     fields = kernel.descriptor.fields
     in_order: dict[str, Sequence[int]] = {
         "private_segment_buffer": (0, 0, 0, ADD_THREAD_ID),
-        "dispatch_ptr": divmod(packet.ctypes.data, 1 << 32)[::-1],
+        "dispatch_ptr": _pointer_words(packet),
         "queue_ptr": (0, 0),
-        "kernarg_segment_ptr": divmod(kernarg.ctypes.data, 1 << 32)[::-1],
+        "kernarg_segment_ptr": _pointer_words(kernarg),
         "dispatch_id": (0, 0),
         "flat_scratch_init": (0, 0),
         "private_segment_size": (kernel.descriptor.scratch_bytes,),
@@ -129,9 +131,14 @@ def _user_registers(kernel: Kernel, kernarg: np.ndarray, packet: np.ndarray) -> 
     return words + preloaded[: fields.get("user_sgpr_kernarg_preload_length", 0)].tolist()
 
 
+def _pointer_words(array: np.ndarray) -> tuple[int, int]:
+    high, low = divmod(array.ctypes.data, 1 << 32)
+    return low, high
+
+
 def _start(w: Waves, kernel: Kernel, geometry: Geometry, blocks: np.ndarray, user: list[int]) -> None:
     descriptor, fields = kernel.descriptor, kernel.descriptor.fields
-    w.pc[:] = kernel.entry + _PRELOAD_HEADER * descriptor.preloads_arguments
+    w.pc[:] = kernel.entry + PRELOAD_HEADER * descriptor.preloads_arguments
     w.s[: len(user)] = np.array(user, np.uint32)[:, None, None]
     w.s[SATURATE] = fields["fp16_overflow"]
 

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from kernelpool.emulator.errors import Stop
+from kernelpool.isa.elf import align_up
 
 # Fills whatever starts undefined. It is a NaN as fp32, fp16, bf16 and e4m3.
 POISON = 0x7FFF7FFF
@@ -44,7 +45,7 @@ class Partitioned(Bytes):
     """`size` bytes for each of many owners: LDS for blocks, scratch for lanes."""
 
     def __init__(self, name: str, owners: int, size: int) -> None:
-        self.name, self.size, self.pitch = name, size, size + -size % 4
+        self.name, self.size, self.pitch = name, size, align_up(size, 4)
         super().__init__(np.full(owners * self.pitch // 4, POISON, np.uint32))
 
     def locate(self, owners: np.ndarray, offsets: np.ndarray, size: int, lanes: np.ndarray) -> np.ndarray:

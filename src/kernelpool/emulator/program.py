@@ -10,7 +10,6 @@ from kernelpool.emulator.instructions import Compiled, compile_instruction
 from kernelpool.emulator.instructions.control import ENDS_A_RUN, indexed_operands
 from kernelpool.emulator.statement import Machine
 from kernelpool.emulator.waves import ENDED, Waves
-from kernelpool.errors import KernelpoolError
 from kernelpool.isa.codeobject import CodeObject, Kernel
 from kernelpool.isa.decode import Instruction, decode
 
@@ -44,8 +43,7 @@ class Program:
         self.machine = Machine(
             code.arch,
             descriptor.wave_size,
-            descriptor.vgprs,
-            descriptor.accum_offset,
+            descriptor.register_limits,
             flushes=fields["float_denorm_mode_32"] != _DENORMALS_KEPT,
             may_saturate=sets_mode or bool(fields["fp16_overflow"]),
         )
@@ -69,36 +67,32 @@ class Program:
             self._execute(run, w)
 
     def _execute(self, run: Run, w: Waves) -> None:
-        waits = w.waits
         for instruction, step, used in run.steps:
             try:
-                if (
-                    not waits.suspects.isdisjoint(used)
-                    and (late := waits.first_in_flight(used, w.at)) is not None
-                ):
-                    raise Stop(f"{used[late]} is used before its load was waited for")
-                step(w)  # type: ignore[misc]
+                w.waits.check_registers(used, w.at)
+                step(w)
             except Stop as stop:
                 raise self._fault(instruction, str(stop)) from None
 
     def _compile(self, start: int) -> Run:
-        steps, address, indexed = [], start, tuple[int, ...]()
-        for length in count(1):  # noqa: B007
+        steps, address, length = [], start, 0
+        indexed: tuple[int, ...] = ()
+        while True:
             instruction = self._instruction_at(address)
-            address, is_last = instruction.end, bool(ENDS_A_RUN.fullmatch(instruction.mnemonic))
-            if instruction.mnemonic.startswith("s_set_gpr_idx_o"):
+            address, length = instruction.end, length + 1
+            is_last = bool(ENDS_A_RUN.fullmatch(instruction.mnemonic))
+            if instruction.mnemonic in ("s_set_gpr_idx_on", "s_set_gpr_idx_off"):
                 indexed = indexed_operands(instruction.operands)
             try:
                 if indexed and is_last:
                     raise Unsupported("register indexing across a branch")
-                steps.append(compile_instruction(instruction, self.machine, indexed))
+                if compiled := compile_instruction(instruction, self.machine, indexed):
+                    steps.append(compiled)
             except Stop as stop:
                 raise self._fault(instruction, str(stop)) from None
             if is_last or (address in self._targets and not indexed):
-                break
-        run = Run(self._instructions[start], [step for step in steps if step.step], length, address)
-        self._runs[start] = run
-        return run
+                self._runs[start] = Run(self._instructions[start], steps, length, address)
+                return self._runs[start]
 
     def _instruction_at(self, address: int) -> Instruction:
         if address not in self._instructions:  # in a function that the kernel calls
@@ -114,5 +108,5 @@ class Program:
         self._instructions.update((instruction.address, instruction) for instruction in instructions)
         self._targets.update(instruction.branch_target for instruction in instructions)
 
-    def _fault(self, instruction: Instruction, cause: str) -> KernelpoolError:
+    def _fault(self, instruction: Instruction, cause: str) -> EmulatorFault:
         return EmulatorFault(f"{self.kernel.name} at {instruction.address:#x}, `{instruction.text}`: {cause}")

@@ -1,10 +1,13 @@
 """One instruction's text, taken apart."""
 
+import functools
 import re
 from dataclasses import dataclass, field, replace
 
-from kernelpool.emulator.errors import Stop, Unsupported
+from kernelpool.emulator.errors import Stop
 from kernelpool.emulator.waves import EXEC, M0, SCALARS, SCC, TTMP, VCC
+from kernelpool.isa.decode import Instruction
+from kernelpool.isa.effects import DUAL
 from kernelpool.isa.targets import is_cdna
 
 SHARED_APERTURE, PRIVATE_APERTURE = 1 << 48, 2 << 48
@@ -22,32 +25,29 @@ _SPECIAL = {
     "src_scc": (SCC, 1),
 }
 # GFX12's spellings, to those of CDNA.
-_RENAMES = [
-    (re.compile(pattern), name)
-    for pattern, name in {
-        r"(_e32|_e64|_sdwa|_dpp)+$": "",
-        r"^v_dual_": "v_",
-        r"_(num|nc)_": "_",
-        r"^s_(add|addk|sub)_co_(?!ci)": r"s_\1_",
-        r"^s_add_co_ci_": "s_addc_",
-        r"^s_sub_co_ci_": "s_subb_",
-        r"^v_add_co_ci_": "v_addc_co_",
-        r"^v_sub(rev)?_co_ci_": r"v_subb\1_co_",
-        r"^v_mad_co_": "v_mad_",
-        r"_not1_": "n2_",
-        r"_not0_": "n1_",
-        r"^v_s_": "v_",
-        r"^ds_load_2addr(_stride64)?": lambda found: "ds_read2" + ("st64" if found[1] else ""),
-        r"^ds_store_2addr(_stride64)?": lambda found: "ds_write2" + ("st64" if found[1] else ""),
-        r"^ds_load_": "ds_read_",
-        r"^ds_store_": "ds_write_",
-    }.items()
-]
+_RENAMES = {
+    r"(_e32|_e64|_sdwa|_dpp)+$": "",
+    r"^v_dual_": "v_",
+    r"_(num|nc)_": "_",
+    r"^s_(add|addk|sub)_co_(?!ci)": r"s_\1_",
+    r"^s_add_co_ci_": "s_addc_",
+    r"^s_sub_co_ci_": "s_subb_",
+    r"^v_add_co_ci_": "v_addc_co_",
+    r"^v_sub(rev)?_co_ci_": r"v_subb\1_co_",
+    r"^v_mad_co_": "v_mad_",
+    r"_not1_": "n2_",
+    r"_not0_": "n1_",
+    r"^v_s_": "v_",
+    r"_2addr_stride64": "2st64",
+    r"_2addr": "2",
+    r"^ds_load": "ds_read",
+    r"^ds_store(?!xchg)": "ds_write",
+}
 _TOKEN = re.compile(r"(?:[^\s,(\[]|\([^)]*\)|\[[^\]]*\])+")
 _REGISTER = re.compile(r"(v|a|s|ttmp)(?:(\d+)|\[(\d+):(\d+)\])(\.[lh])?")
 _WRAPPED = re.compile(r"(neg|abs|sext)\((.*)\)|(\|)(.*)\||(-)([^\d].*)")
 _FLAGS = {"clamp", "offen", "idxen", "lds", "gds", "tfe", "row_mirror", "row_half_mirror", "high"}
-# They steer caches, which are not modelled. On an atomic some also ask for the old value.
+# They steer caches, which are not modelled.
 _CACHE_POLICY = {"glc", "slc", "dlc", "scc", "sc0", "sc1", "nt", "nv", "scope", "th"}
 
 
@@ -57,8 +57,7 @@ class Machine:
 
     arch: str
     width: int
-    vgprs: int
-    accum_offset: int | None
+    register_limits: dict[str, int]
     flushes: bool  # fp32 denormals
     may_saturate: bool  # MODE.FP16_OVFL is set at the start, or an instruction may set it
 
@@ -98,9 +97,8 @@ class Statement:
     operands: list[Operand]
     modifiers: dict[str, str]
     machine: Machine
-    end: int = 0  # the next instruction's address
-    target: int | None = None
-    policy: set[str] = field(default_factory=set)
+    instruction: Instruction
+    loaded: range = range(0)  # registers that it fills only when a wait says so
     used: dict[int, str] = field(default_factory=dict)  # registers that no load may still be filling
 
     def flag(self, name: str) -> bool:
@@ -122,31 +120,43 @@ class Statement:
         """`vcc` or `exec` at the wave's width, `scc` or `m0`."""
         if name in ("vcc", "exec") and self.machine.width == 32:
             name += "_lo"
-        return parse_operand("src_scc" if name == "scc" else name, self.machine)
+        return _operand("src_scc" if name == "scc" else name, self.machine)
 
 
-def parse(text: str, machine: Machine) -> Statement:
-    if "/*" in text or ";" in text:  # LLVM's remark on an operand
+def parse(instruction: Instruction, machine: Machine) -> list[Statement]:
+    """One, or the two halves of a dual-issue instruction."""
+    if "/*" in instruction.text or ";" in instruction.text:  # LLVM's remark on an operand
         raise Stop("an operand is not valid for this instruction")
-    name, *tokens = _TOKEN.findall(text)
-    for pattern, replacement in _RENAMES:
-        name = pattern.sub(replacement, name)  # type: ignore[call-overload]
-    statement = Statement(name, [], {}, machine)
-    for token in tokens:
-        key, colon, value = token.partition(":")
-        if key in _CACHE_POLICY:
-            statement.policy.add(token)
-        elif key in _FLAGS or (colon and key.isidentifier()):
-            statement.modifiers[key] = value
-        else:
-            statement.operands.append(parse_operand(token, machine))
-    return statement
+    statements = []
+    for text in instruction.text.split(DUAL):
+        mnemonic, *tokens = _TOKEN.findall(text)
+        statement = Statement(_cdna_name(mnemonic), [], {}, machine, instruction)
+        for token in tokens:
+            key, colon, value = token.partition(":")
+            if key in _CACHE_POLICY:
+                continue
+            if key in _FLAGS or (colon and key.isidentifier()):
+                statement.modifiers[key] = value
+            else:
+                statement.operands.append(_operand(token, machine))
+        statements.append(statement)
+    return statements
 
 
-def parse_operand(text: str, machine: Machine) -> Operand:
+@functools.cache
+def _cdna_name(mnemonic: str) -> str:
+    for pattern, replacement in _RENAMES.items():
+        mnemonic = re.sub(pattern, replacement, mnemonic)
+    return mnemonic
+
+
+def _operand(text: str, machine: Machine) -> Operand:
     if wrapped := _WRAPPED.fullmatch(text):
         how, inner = (group for group in wrapped.groups() if group is not None)
-        return replace(parse_operand(inner, machine), **{{"-": "neg", "|": "abs"}.get(how, how): True})  # type: ignore[arg-type]
+        operand = _operand(inner, machine)
+        if how == "sext":
+            return replace(operand, sext=True)
+        return replace(operand, neg=True) if how in ("neg", "-") else replace(operand, abs=True)
     if text in _SPECIAL:
         return Operand(text, "s", *_SPECIAL[text])
     if not (register := _REGISTER.fullmatch(text)):
@@ -155,10 +165,8 @@ def parse_operand(text: str, machine: Machine) -> Operand:
     count, half = int(register[4] or first) - first + 1, (register[5] or "")[1:]
     if file in ("s", "ttmp"):
         return Operand(text, "s", first + TTMP * (file == "ttmp"), count)
-    if file == "a" and machine.accum_offset is None:
-        raise Unsupported(f"accumulation registers on {machine.arch}")
-    ordinary = min(machine.accum_offset or machine.vgprs, machine.vgprs)
-    base, limit = (0, ordinary) if file == "v" else (ordinary, machine.vgprs - ordinary)
-    if first + count > limit:
-        raise Stop(f"{text} is beyond the {limit} `{file}` registers that the descriptor allocates")
-    return Operand(text, "v", base + first, count, half)
+    limits = machine.register_limits
+    if first + count > limits[file]:
+        raise Stop(f"{text} is beyond the {limits[file]} `{file}` registers that the descriptor allocates")
+    # Accumulation registers lie above the others, in the same file.
+    return Operand(text, "v", first + (limits["v"] if file == "a" else 0), count, half)

@@ -1,19 +1,11 @@
 """Which loads are still in flight. Their data arrives at once here, so only this notices a missing wait."""
 
-from collections.abc import Iterable
-from enum import IntEnum
-
 import numpy as np
 
 from kernelpool.emulator.errors import Stop
+from kernelpool.isa.counters import Counter
 
 Selection = np.ndarray | slice
-
-
-class Counter(IntEnum):
-    MEMORY = 0
-    LDS = 1
-    SCALAR = 2  # returns out of order, so only a wait for zero proves anything
 
 
 class Waits:
@@ -23,31 +15,32 @@ class Waits:
         self._issued = np.zeros((len(Counter), waves), np.int32)
         self._done = np.zeros_like(self._issued)
         self._tickets = np.zeros((len(Counter), registers, waves), np.int32)
-        self.suspects: set[int] = set()  # registers that some wave may still be loading
-        self._lds_loads: np.ndarray | None = (
-            None  # for each LDS word, the wave and ticket that last filled it
-        )
+        self._suspects: set[int] = set()  # registers that some wave may still be loading
+        # For each LDS word, the wave and ticket that last filled it.
+        self._lds_loads: np.ndarray | None = None
 
-    def issue(self, counter: Counter, at: Selection, registers: range = range(0)) -> None:
+    def issue(self, counter: Counter, at: Selection, registers: range) -> None:
         self._issued[counter, at] += 1
         if registers:
             self._tickets[counter, registers.start : registers.stop][:, at] = self._issued[counter, at]
-            self.suspects.update(registers)
+            self._suspects.update(registers)
 
     def wait(self, counter: Counter, at: Selection, outstanding: int) -> None:
-        if counter != Counter.SCALAR or outstanding == 0:
-            self._done[counter, at] = np.maximum(
-                self._done[counter, at], self._issued[counter, at] - outstanding
-            )
+        if counter == Counter.SCALAR and outstanding:  # these return in any order
+            return
+        finished = self._issued[counter, at] - outstanding
+        self._done[counter, at] = np.maximum(self._done[counter, at], finished)
 
-    def first_in_flight(self, registers: Iterable[int], at: Selection) -> int | None:
-        suspects = list(self.suspects.intersection(registers))
+    def check_registers(self, used: dict[int, str], at: Selection) -> None:
+        """`used` has the text of each register's operand."""
+        if self._suspects.isdisjoint(used):
+            return
+        suspects = list(self._suspects.intersection(used))
         flying = self._tickets[:, suspects] > self._done[:, None]
         if not flying.any():
-            self.suspects.difference_update(suspects)
-            return None
-        late = flying[:, :, at].any(axis=(0, 2))
-        return suspects[late.argmax()] if late.any() else None
+            self._suspects.difference_update(suspects)
+        elif (late := flying[:, :, at].any(axis=(0, 2))).any():
+            raise Stop(f"{used[suspects[late.argmax()]]} is used before its load was waited for")
 
     def fill_lds(self, words: np.ndarray, waves: np.ndarray, total_words: int) -> None:
         """Note that the latest memory access of `waves` goes straight into these LDS words."""

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 
 from kernelpool.isa import elf
-from kernelpool.isa.errors import BinaryError
+from kernelpool.isa.errors import BinaryError, needing_extra
 
 MAGIC, COMPRESSED_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 MOST_BYTES = 1 << 30
@@ -54,9 +54,8 @@ def _entries(data: bytes) -> Iterator[tuple[str, bytes]]:
     position, total = len(MAGIC) + 8, 0
     for _ in range(count):
         offset, size, name_size = _ENTRY.unpack(elf.cut(data, position, _ENTRY.size, "the bundle's table"))
-        name = elf.cut(data, position + _ENTRY.size, name_size, "a name in the bundle").decode(
-            errors="replace"
-        )
+        raw_name = elf.cut(data, position + _ENTRY.size, name_size, "a name in the bundle")
+        name = raw_name.decode(errors="replace")
         position += _ENTRY.size + name_size
         image = elf.cut(data, offset, size, f"the entry {name[:80]!r}")
         if (total := total + size) > len(data):
@@ -67,7 +66,8 @@ def _entries(data: bytes) -> Iterator[tuple[str, bytes]]:
 def _inflate(data: bytes) -> bytes:
     if not data.startswith(COMPRESSED_MAGIC):
         return data
-    import zstandard
+    with needing_extra("isa"):
+        import zstandard
 
     version, method = struct.unpack("<HH", elf.cut(data, 4, 4, "the bundle's header"))
     if version not in _COMPRESSED_HEADERS or method > 1:

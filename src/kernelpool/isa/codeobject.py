@@ -10,7 +10,7 @@ import msgpack
 from kernelpool.isa import descriptor, elf
 from kernelpool.isa.descriptor import Descriptor
 from kernelpool.isa.errors import BinaryError, naming
-from kernelpool.isa.targets import Dialect, default_wave_size, target_id
+from kernelpool.isa.targets import Dialect, arch_of, default_wave_size, target_id
 
 METADATA_NOTE = (b"AMDGPU\0", 32)
 MAX_IMAGE_BYTES = 1 << 32
@@ -51,6 +51,12 @@ class Kernel:
     kernarg_size: int
     metadata: dict[str, Any]  # this kernel's entry in `amdhsa.kernels`, keys as written: ".vgpr_count"
 
+    @property
+    def most_threads(self) -> int | None:
+        """The largest block that it was compiled for, where the metadata says."""
+        declared = self.metadata.get(".max_flat_workgroup_size")
+        return declared if isinstance(declared, int) and declared > 0 else None
+
 
 @dataclass(frozen=True)
 class CodeObject:
@@ -79,6 +85,8 @@ def parse(data: bytes, name: str = "code object") -> CodeObject:
 
 def from_elf(file: elf.Elf) -> CodeObject:
     header = file.header
+    if header.machine == elf.EM_CUDA:
+        raise BinaryError("it is NVIDIA code, where an AMD code object is expected")
     if header.machine != elf.EM_AMDGPU or header.ident[7] != _OSABI_HSA:
         raise BinaryError(f"an ELF file, but not an AMD HSA code object (machine {header.machine})")
     if header.ident[8] not in _VERSIONS:
@@ -93,7 +101,7 @@ def from_elf(file: elf.Elf) -> CodeObject:
     )
 
 
-def unpack_metadata(content: bytes) -> dict[str, Any]:
+def _unpack_metadata(content: bytes) -> dict[str, Any]:
     try:
         metadata = msgpack.unpackb(content)
     except (ValueError, TypeError, msgpack.UnpackException):
@@ -105,13 +113,12 @@ def unpack_metadata(content: bytes) -> dict[str, Any]:
 
 def merge_metadata(notes: Iterable[elf.Note]) -> dict[str, Any]:
     """The notes as one document: a file linked from several objects has a note from each."""
+    documents = [_unpack_metadata(note.content) for note in notes if (note.owner, note.type) == METADATA_NOTE]
     merged: dict[str, Any] = {}
-    for note in notes:
-        if (note.owner, note.type) == METADATA_NOTE:
-            document = unpack_metadata(note.content)
-            kernels = merged.get("amdhsa.kernels", []) + document.get("amdhsa.kernels", [])
-            merged = document | merged | {"amdhsa.kernels": kernels}
-    return merged
+    for document in documents:
+        merged = document | merged
+    kernels = [kernel for document in documents for kernel in document.get("amdhsa.kernels", [])]
+    return merged | {"amdhsa.kernels": kernels} if documents else {}
 
 
 def _is_list_of_maps(value: object) -> bool:
@@ -137,7 +144,7 @@ def _kernels(file: elf.Elf, target: str, metadata: dict[str, Any]) -> dict[str, 
         raw = _bytes_at(file, symbol.value, descriptor.SIZE)
         if len(raw) < descriptor.SIZE:
             raise BinaryError(f"corrupt: the descriptor {name} lies outside the file's sections")
-        decoded = Descriptor(raw, target.partition(":")[0])
+        decoded = Descriptor(raw, arch_of(target))
         entry = symbol.value + decoded.entry_offset
         following = starts[min(bisect.bisect(starts, entry), len(starts) - 1)]
         code = _bytes_at(file, entry, sizes.get(entry) or following - entry, elf.SHF_EXECINSTR)

@@ -11,14 +11,8 @@ from kernelpool.isa.errors import BinaryError
 
 FATBIN_MAGIC = b"\x50\xed\x55\xba"
 _SIZED_RECORD = 4  # EIFMT_SVAL; every other format has its value in the 4-byte header
-_MAX_THREADS, _REQNTID, _FRAME_SIZE, _KPARAM_INFO, _REGCOUNT, _KPARAM_INFO_V2 = (
-    0x05,
-    0x10,
-    0x11,
-    0x17,
-    0x2F,
-    0x45,
-)
+_MAX_THREADS, _REQNTID, _FRAME_SIZE, _REGCOUNT = 0x05, 0x10, 0x11, 0x2F
+_KPARAM_INFO, _KPARAM_INFO_V2 = 0x17, 0x45
 _STO_CUDA_ENTRY = 0x10
 
 
@@ -74,7 +68,7 @@ def _records(file: elf.Elf, section: int | None) -> Iterator[tuple[int, bytes]]:
         if position + 4 > len(data):
             raise BinaryError("corrupt: a kernel attribute is cut off")
         form, attribute, size = struct.unpack_from("<BBH", data, position)
-        size *= form == _SIZED_RECORD
+        size = size if form == _SIZED_RECORD else 0
         yield attribute, elf.cut(data, position + 4, size, "a kernel attribute")
         position += 4 + size
 
@@ -83,6 +77,5 @@ def _arguments(records: list[tuple[int, bytes]]) -> Iterator[Argument]:
     for attribute, value in records:
         if attribute in (_KPARAM_INFO, _KPARAM_INFO_V2) and len(value) == 12:
             _, _, offset, packed = struct.unpack("<IHHI", value)
-            yield Argument(
-                None, offset, packed >> 18 if attribute == _KPARAM_INFO else packed & 0xFFFF, "by_value"
-            )
+            size = packed >> 18 if attribute == _KPARAM_INFO else packed & 0xFFFF
+            yield Argument(None, offset, size, "by_value")

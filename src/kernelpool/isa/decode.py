@@ -1,8 +1,12 @@
 """Bytes to instructions."""
 
+import bisect
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelpool.isa import llvm
+from kernelpool.isa import elf, llvm
+from kernelpool.isa.codeobject import CodeObject
 from kernelpool.isa.targets import Dialect, default_wave_size, known_arch
 
 INVALID = ".long"
@@ -37,6 +41,11 @@ class Instruction(NamedTuple):
         return self.address + 4 + 4 * int.from_bytes(self.raw[:2], "little", signed=True)
 
 
+def position_of(code: Sequence[Instruction], address: int) -> int:
+    """Of the first instruction at or after the address; `len(code)` if there is none."""
+    return bisect.bisect_left(code, address, key=lambda instruction: instruction.address)
+
+
 def decode(code: bytes, arch: str, address: int = 0, wave_size: int | None = None) -> list[Instruction]:
     """Every instruction in `code`, whose first byte is at `address`. No bytes make this fail."""
     dialect = Dialect(known_arch(arch), wave_size or default_wave_size(arch))
@@ -49,3 +58,16 @@ def decode(code: bytes, arch: str, address: int = 0, wave_size: int | None = Non
         instructions.append(Instruction(address + offset, raw, mnemonic, operands))
         offset += size
     return instructions
+
+
+def decode_section(code_object: CodeObject, index: int) -> list[Instruction]:
+    """All of it, since code may lie outside every symbol. Decoding starts afresh at each function."""
+    file, section = code_object.file, code_object.file.sections[index]
+    starts = {symbol.value - section.address for _, symbol in file.symbols if symbol.type == elf.STT_FUNC}
+    content, dialect = file.content(index), code_object.dialect
+    cuts = sorted({0, len(content), *(start for start in starts if 0 < start < len(content))})
+    pieces = (
+        decode(content[start:end], dialect.arch, section.address + start, dialect.wave_size)
+        for start, end in itertools.pairwise(cuts)
+    )
+    return list(itertools.chain.from_iterable(pieces))

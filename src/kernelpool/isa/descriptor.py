@@ -7,6 +7,10 @@ from kernelpool.isa.targets import is_cdna
 
 SIZE = 64
 ENTRY_OFFSET = slice(16, 24)
+ENTRY_ALIGNMENT = 256
+PRELOAD_HEADER = 256  # code for firmware that cannot preload arguments, which other firmware skips
+GFX12_SGPRS = 106
+RESERVED_SGPRS = 6  # VCC, the XNACK mask and flat scratch
 _RSRC3, _RSRC1, _RSRC2, _PROPERTIES, _PRELOAD = 44 * 8, 48 * 8, 52 * 8, 56 * 8, 58 * 8
 
 # Directive -> (first bit, width), from the "Kernel Descriptor" tables of LLVM's AMDGPU guide.
@@ -126,3 +130,12 @@ class Descriptor:
     def sgprs(self) -> int | None:
         """Scalar registers allocated, VCC and the like included. GFX12 always gives a wave all of them."""
         return (self._bits(_RSRC1 + 6, 4) + 1) * 8 if is_cdna(self.arch) else None
+
+    @property
+    def register_limits(self) -> dict[str, int]:
+        """How many `s`, `v` and `a` registers the code may name."""
+        vector = min(self.accum_offset or self.vgprs, self.vgprs)
+        # From gfx942 on, the reserved registers always lie at the top of the allocation.
+        reserved = 0 if self.arch == "gfx90a" else RESERVED_SGPRS
+        scalar = self.sgprs - reserved if self.sgprs else GFX12_SGPRS
+        return {"s": scalar, "v": vector, "a": min(self.vgprs - vector, 256)}

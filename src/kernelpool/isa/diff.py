@@ -1,16 +1,21 @@
 """Two builds of a kernel compared by instruction, blind to where in memory each lies."""
 
+import bisect
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rapidfuzz.distance import LCSseq
-
-from kernelpool.isa.listing import Line, Listing
+from kernelpool.isa.errors import needing_extra
+from kernelpool.isa.listing import ADDRESS, Line, Listing
 from kernelpool.isa.stats import mix
+
+with needing_extra("isa"):
+    from rapidfuzz.distance import LCSseq
 
 CONTEXT = 2
 _LABEL = "<label>:"
+# An exact comparison takes time by the square of its length, so longer kernels are compared piece by piece.
+_WINDOW = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -67,15 +72,15 @@ def _hunks(old: Listing, new: Listing) -> Iterator[str]:
     for (i, j), (next_i, next_j) in itertools.pairwise([(-1, -1), *same, (len(a), len(b))]):
         removed, added = a[i + 1 : next_i], b[j + 1 : next_j]
         if removed or added:
-            places = (
-                side[min(index + 1, len(side) - 1)].address if side else 0 for side, index in ((a, i), (b, j))
-            )
-            yield "@@ -{:#x} +{:#x} @@".format(*places)
+            yield f"@@ -{_address_near(a, i + 1):#x} +{_address_near(b, j + 1):#x} @@"
             yield from (f"  {line.text}" for line in a[max(i + 1 - CONTEXT, 0) : i + 1])
-            yield from (
-                f"{sign} {_shown(line)}" for sign, side in (("-", removed), ("+", added)) for line in side
-            )
+            yield from (f"- {_shown(line)}" for line in removed)
+            yield from (f"+ {_shown(line)}" for line in added)
             yield from (f"  {line.text}" for line in a[next_i : next_i + CONTEXT])
+
+
+def _address_near(lines: list[Line], index: int) -> int:
+    return lines[min(index, len(lines) - 1)].address if lines else 0
 
 
 def _with_labels(kernel: Listing) -> list[Line]:
@@ -86,12 +91,29 @@ def _with_labels(kernel: Listing) -> list[Line]:
 
 
 def _shown(line: Line) -> str:
-    return line.text if line.target is None else line.text.replace("<address>", f"{line.target:#x}")
+    return line.text if line.target is None else line.text.replace(ADDRESS, f"{line.target:#x}")
 
 
 def _matches(a: list[str], b: list[str]) -> list[tuple[int, int]]:
     """Where the lines that both have are. `difflib` is far too slow on repetitive, unrolled code."""
     numbers: dict[str, int] = {}
-    coded = ([numbers.setdefault(text, len(numbers)) for text in side] for side in (a, b))
-    blocks = LCSseq.editops(*coded).as_matching_blocks()
-    return [(block.a + step, block.b + step) for block in blocks for step in range(block.size)]
+    old, new = ([numbers.setdefault(text, len(numbers)) for text in side] for side in (a, b))
+    matches: list[tuple[int, int]] = []
+    i = j = 0
+    while i < len(old) and j < len(new):
+        blocks = LCSseq.editops(old[i : i + _WINDOW], new[j : j + _WINDOW]).as_matching_blocks()
+        found = [(block.a + step, block.b + step) for block in blocks for step in range(block.size)]
+        is_last = i + _WINDOW >= len(old) and j + _WINDOW >= len(new)
+        # Matches near a window's end are forced by the cut, so the next window finds those again.
+        kept = found if is_last else _first_half(found)
+        matches += [(i + x, j + y) for x, y in kept]
+        if is_last:
+            break
+        x, y = kept[-1] if kept else (_WINDOW // 2, _WINDOW // 2)
+        i, j = i + x + 1, j + y + 1
+    return matches
+
+
+def _first_half(matches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Up to and with the first match beyond the middle of either window."""
+    return matches[: bisect.bisect_left(matches, _WINDOW // 2, key=max) + 1]

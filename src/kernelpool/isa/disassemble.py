@@ -5,10 +5,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernelpool.isa import descriptor, elf
 from kernelpool.isa.codeobject import CodeObject, Kernel
-from kernelpool.isa.decode import BRANCHES, INVALID, Instruction, decode
+from kernelpool.isa.decode import BRANCHES, INVALID, Instruction, decode_section, position_of
 from kernelpool.isa.errors import BinaryError
 from kernelpool.isa.metadata import to_yaml
 from kernelpool.isa.names import source_sections, source_symbols
@@ -17,8 +18,8 @@ from kernelpool.isa.relocate import RELATIVE64
 from kernelpool.isa.spelling import descriptor_block, spell, words
 
 _PADDING = (b"\x00\x00\x80\xbf", b"\x00\x00\x9f\xbf")  # s_nop 0 and s_code_end
-_KERNEL_ALIGNMENT = 256
 _TYPES = {elf.STT_FUNC: "function", elf.STT_OBJECT: "object"}
+_SECTION_FLAGS = {elf.SHF_ALLOC: "a", elf.SHF_WRITE: "w", elf.SHF_EXECINSTR: "x"}
 _VISIBILITIES = {1: ".internal", 2: ".hidden", 3: ".protected"}
 _LEGEND = (
     "; A `; xor MASK` note flips those bits of the line's encoding, where LLVM's differs from the original."
@@ -38,17 +39,11 @@ def disassemble(code_object: CodeObject, remarks: Mapping[int, str] | None = Non
     return _Writer(code_object, remarks or {}).write()
 
 
-def decode_section(code_object: CodeObject, index: int) -> list[Instruction]:
-    """All of it, since code may lie outside every symbol. Decoding starts afresh at each function."""
-    file, section = code_object.file, code_object.file.sections[index]
-    starts = {symbol.value - section.address for _, symbol in file.symbols if symbol.type == elf.STT_FUNC}
-    content, dialect = file.content(index), code_object.dialect
-    cuts = sorted({0, len(content), *(start for start in starts if 0 < start < len(content))})
-    pieces = (
-        decode(content[start:end], dialect.arch, section.address + start, dialect.wave_size)
-        for start, end in itertools.pairwise(cuts)
-    )
-    return list(itertools.chain.from_iterable(pieces))
+class _Block(NamedTuple):
+    """Directives that stand for some bytes of data."""
+
+    size: int
+    text: str
 
 
 class _Writer:
@@ -59,8 +54,7 @@ class _Writer:
         # By section: the names that stand at each address.
         self.labels: dict[int, dict[int, list[str]]] = {i: defaultdict(list) for i in self.sections.values()}
         self.declarations: dict[str, str] = {}
-        self.blocks: dict[int, str] = {}  # lines that stand for data, by address
-        self.block_sizes: dict[int, int] = {}
+        self.blocks: dict[int, _Block] = {}  # by address
         self.sizes: list[str] = []
         self.instructions = self.noted = self.raw = 0
 
@@ -103,10 +97,10 @@ class _Writer:
         is_usual = entry and own and entry.value == kernel.entry and own.size == descriptor.SIZE
         if own and is_usual and (block := descriptor_block(kernel.name, kernel.descriptor, self.dialect)):
             is_placed = start % 64 or start == self.file.sections[own.section].address
-            self._block(start, descriptor.SIZE, block if is_placed else f".p2align 6\n{block}")
+            self.blocks[start] = _Block(descriptor.SIZE, block if is_placed else f".p2align 6\n{block}")
             return True
         offset = descriptor.ENTRY_OFFSET.start
-        self._block(start + offset, 8, f"\t.quad {self._label(kernel.entry)}-.+{offset}")
+        self.blocks[start + offset] = _Block(8, f"\t.quad {self._label(kernel.entry)}-.+{offset}")
         return False
 
     def _name_pointers(self) -> None:
@@ -120,10 +114,7 @@ class _Writer:
                     target = f"{name}{each.addend:+}" if name.isidentifier() and name.isascii() else None
                 if not target:
                     raise BinaryError(f"the pointer at {each.offset:#x} leads to nothing that has a name")
-                self._block(each.offset, 8, f"\t.quad {target}")
-
-    def _block(self, address: int, size: int, text: str) -> None:
-        self.blocks[address], self.block_sizes[address] = text, size
+                self.blocks[each.offset] = _Block(8, f"\t.quad {target}")
 
     def _label(self, address: int, section: int | None = None) -> str | None:
         """A name for an address, made if it has none, or None if it lies outside the source."""
@@ -132,11 +123,8 @@ class _Writer:
             return None
         names = self.labels[index][address]
         # A branch to an exported name would be left for the link, and hide the jump from the reader.
-        if (
-            not names
-            or names[-1].startswith(".Lend_")
-            or self.declarations.get(names[-1], "").startswith((".g", ".w"))
-        ):
+        is_exported = bool(names) and self.declarations.get(names[-1], "").startswith((".globl", ".weak"))
+        if not names or is_exported or names[-1].startswith(".Lend_"):
             names.append(f".L{address:x}")
         return names[-1]
 
@@ -155,12 +143,11 @@ class _Writer:
                 lines[index] = f"{lines[index].rpartition(' ')[0]} {self._label(target, section)}"
         for reference in references(code) if "pc_" in body else ():
             self._refer(reference, section, code, lines)
-        addresses = [each.address for each in code]
-        for address, remark in self.remarks.items():
-            if (index := bisect.bisect_left(addresses, address)) < len(code) and addresses[index] == address:
-                lines[index] = f"{lines[index]:<80} ; {remark}"
-        self._align_kernels(section, code, addresses, lines)
-        return addresses, lines
+        for index, each in enumerate(code) if self.remarks else ():
+            if each.address in self.remarks:
+                lines[index] = f"{lines[index]:<80} ; {self.remarks[each.address]}"
+        self._fold_padding(section, code, lines)
+        return [each.address for each in itertools.compress(code, lines)], list(filter(None, lines))
 
     def _refer(self, reference: Reference, section: int, code: list[Instruction], lines: list[str]) -> None:
         target = None if reference.target is None else self._label(reference.target)
@@ -169,51 +156,60 @@ class _Writer:
             return
         distance = f"{target}-{self._label(reference.base, section)}"
         for literal in reference.literals:
-            each, value = code[literal.position], f"{distance}-{literal.bias}" if literal.bias else distance
-            if literal.is_high:  # only the sign matters, which the few bytes from the base cannot change
-                value = (
-                    f"({distance})>>32"
-                    if self.file.section_at(reference.target or 0) == section
-                    else f"{target}@rel32@hi"
-                )
+            each = code[literal.position]
+            if not literal.is_high:
+                value = f"{distance}-{literal.bias}" if literal.bias else distance
+            elif self.file.section_at(reference.target or 0) == section:
+                value = f"({distance})>>32"
+            else:  # only the sign matters, which the few bytes from the base cannot change
+                value = f"{target}@rel32@hi"
             operands = each.operands.split(", ")
             operands[literal.operand] = value
             if each.mnemonic.endswith("64") and each.size == 8:
                 operands[literal.operand] = f"lit({value})"
             lines[literal.position] = f"\t{each.mnemonic} {', '.join(operands)}"
 
-    def _align_kernels(
-        self, section: int, code: list[Instruction], addresses: list[int], lines: list[str]
-    ) -> None:
-        """Padding before an entry point becomes the directive that made it, and that at the end one line."""
-        kernels = self.object.kernels.values()
-        # Firmware that preloads arguments enters 256 bytes further on.
-        entries = [k.entry for k in kernels] + [
-            k.entry + 256 for k in kernels if k.descriptor.preloads_arguments
-        ]
-        end = code[-1].end if code else 0
-        for address in {*entries, end}:
-            stop = start = bisect.bisect_left(addresses, address)
-            if not stop or code[stop - 1].end != address or (address != end and address % _KERNEL_ALIGNMENT):
+    def _fold_padding(self, section: int, code: list[Instruction], lines: list[str]) -> None:
+        """Padding becomes the directive that made it, and its other lines become empty."""
+        if not code:
+            return
+
+        def fold(start: int, stop: int, directive: str) -> None:
+            word = f"{int.from_bytes(code[start].raw, 'little'):#x}"
+            lines[start:stop] = [f"{directive}, {word} ; {code[start].text}"] + [""] * (stop - start - 1)
+
+        tail = self._padding_start(section, code, len(code), len(code))
+        if tail < len(code):
+            fold(tail, len(code), f".fill {len(code) - tail}, 4")
+        for entry in self._entry_points():
+            stop = position_of(code, entry)
+            if not 0 < stop <= tail or stop == len(code) or code[stop].address != entry:
                 continue
-            fill = code[stop - 1].raw
-            lowest = 0 if address == end else max(stop - _KERNEL_ALIGNMENT // 4 + 1, 0)
-            while start > lowest and fill in _PADDING and code[start - 1].raw == fill:
-                start -= 1
-                if addresses[start] in self.labels[section]:
-                    break
-            word = f"{int.from_bytes(fill if start < stop else _PADDING[0], 'little'):#x}"
-            if start == stop:
-                lines[stop - 1] += "" if address == end else f"\n.p2alignl 8, {word}"
+            start = self._padding_start(section, code, stop, descriptor.ENTRY_ALIGNMENT // 4 - 1)
+            if start < stop:
+                fold(start, stop, ".p2alignl 8")
             else:
-                directive = f".fill {stop - start}, 4, {word}" if address == end else f".p2alignl 8, {word}"
-                addresses[start:stop], code[start:stop] = [addresses[start]], [code[stop - 1]]
-                lines[start:stop] = [f"{directive} ; {code[start].text}"]
+                lines[stop - 1] += f"\n.p2alignl 8, {int.from_bytes(_PADDING[0], 'little'):#x}"
+
+    def _entry_points(self) -> set[int]:
+        kernels = self.object.kernels.values()
+        preloaded = (k.entry + descriptor.PRELOAD_HEADER for k in kernels if k.descriptor.preloads_arguments)
+        entries = {*(kernel.entry for kernel in kernels), *preloaded}
+        return {entry for entry in entries if entry % descriptor.ENTRY_ALIGNMENT == 0}
+
+    def _padding_start(self, section: int, code: list[Instruction], stop: int, most: int) -> int:
+        """Where the run of padding that ends at `stop` starts. It holds no label but at its start."""
+        start, fill = stop, code[stop - 1].raw
+        while start > max(stop - most, 0) and fill in _PADDING and code[start - 1].raw == fill:
+            start -= 1
+            if code[start].address in self.labels[section]:
+                break
+        return start
 
     def _data(self, index: int) -> tuple[list[int], list[str]]:
         section, content = self.file.sections[index], self.file.content(index)
         first, last = section.address, section.address + section.size
-        blocks = {start: start + size for start, size in self.block_sizes.items() if first <= start < last}
+        blocks = {start: start + each.size for start, each in self.blocks.items() if first <= start < last}
         cuts = sorted({first, last, *self.labels[index], *blocks, *blocks.values()})
         addresses, lines, covered = [], [], first
         for start, stop in itertools.pairwise(cuts):
@@ -221,14 +217,12 @@ class _Writer:
                 addresses.append(start)
                 covered = blocks.get(start, stop)
                 data = content[start - first : stop - first]
-                lines.append(self.blocks[start] if start in blocks else _rows(data, stop - start))
+                lines.append(self.blocks[start].text if start in blocks else _rows(data, stop - start))
         return addresses, lines
 
     def _section(self, index: int, addresses: list[int], lines: list[str]) -> Iterator[str]:
         section = self.file.sections[index]
-        flags = (
-            "a" + "w" * bool(section.flags & elf.SHF_WRITE) + "x" * bool(section.flags & elf.SHF_EXECINSTR)
-        )
+        flags = "".join(letter for flag, letter in _SECTION_FLAGS.items() if section.flags & flag)
         kind = "nobits" if section.type == elf.SHT_NOBITS else "progbits"
         yield f'\n.section {self.file.names[index]},"{flags}",@{kind}'
         yield f".p2align {min(max(section.alignment, 1).bit_length() - 1, 16)}"

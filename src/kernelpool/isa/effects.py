@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kernelpool.isa.decode import Instruction
@@ -11,6 +11,7 @@ from kernelpool.isa.decode import Instruction
 FILES = {"s": (0, 128), "v": (128, 1024), "a": (1152, 256)}
 MATRIX = ("v_mfma", "v_smfmac", "v_wmma", "v_swmmac")
 MEMORY = ("buffer_", "tbuffer_", "global_", "flat_", "scratch_", "image_", "cluster_", "tensor_")
+DUAL = " :: "  # between two instructions that are issued as one
 _REGISTER = re.compile(r"(?<![\w.])([sva])(?:(\d+)|\[(\d+):(\d+)\])(?!\w)")
 _NO_RESULT = re.compile(
     r"s_(cmp|bitcmp|setreg|setpc|set_pc|cbranch|set_gpr|prefetch|buffer_prefetch|barrier|dcache|sleep)"
@@ -45,21 +46,25 @@ def count(registers: int, file: str) -> int:
 
 def beyond(limits: dict[str, int]) -> int:
     """The registers from each file's limit upwards."""
-    return sum((1 << FILES[file][1]) - (1 << limit) << FILES[file][0] for file, limit in limits.items())
+    return union(_span(file, limit, FILES[file][1]) for file, limit in limits.items())
 
 
 def name_of(registers: int) -> str:
     """The lowest run of registers in the set, as assembly spells it."""
-    bit = (registers & -registers).bit_length() - 1
-    length = (~(registers >> bit) & (registers >> bit) + 1).bit_length() - 1
+    bit = _lowest_bit(registers)
+    length = _lowest_bit(~(registers >> bit))
     file, first = next((file, bit - start) for file, (start, size) in FILES.items() if bit < start + size)
     return f"{file}{first}" if length == 1 else f"{file}[{first}:{first + length - 1}]"
 
 
+def _lowest_bit(value: int) -> int:
+    return (value & -value).bit_length() - 1
+
+
 @functools.lru_cache(maxsize=1 << 17)
 def _effect(mnemonic: str, text: str, banks: int) -> Effect:
-    if " :: " in text:  # two instructions issued as one
-        first, _, second = text.partition(" :: ")
+    if DUAL in text:
+        first, _, second = text.partition(DUAL)
         x, y = _effect(mnemonic, first, banks), _effect(*second.split(" ", 1), banks)
         return Effect(x.operands + y.operands, x.writes | y.writes, x.reads | y.reads)
     results = _result_count(mnemonic, text)
@@ -68,15 +73,20 @@ def _effect(mnemonic: str, text: str, banks: int) -> Effect:
     return Effect(operands, union(operands[:results]), union(operands[results:]))
 
 
-def union(sets: Sequence[int]) -> int:
+def union(sets: Iterable[int]) -> int:
     return functools.reduce(int.__or__, sets, 0)
+
+
+def atomic_returns(operands: str) -> bool:
+    """An atomic asks for the old value through its cache policy."""
+    return _ATOMIC_RETURNS.search(operands) is not None
 
 
 def _result_count(mnemonic: str, text: str) -> int:
     if mnemonic.startswith("ds_"):
         return int(bool(_DS_RESULT.match(mnemonic)))
     if "_atomic" in mnemonic:
-        return int(bool(_ATOMIC_RETURNS.search(text)))
+        return int(atomic_returns(text))
     if _NO_RESULT.match(mnemonic) or text.endswith(" lds"):
         return 0
     return 2 if _TWO_RESULTS.match(mnemonic) else 1
@@ -93,6 +103,10 @@ def _bank_of_each(mnemonic: str, results: int, banks: int) -> Iterator[int]:
 def _registers(operand: str, bank: int) -> int:
     found = 0
     for file, only, first, last in _REGISTER.findall(operand):
-        low, high = int(only or first), int(only or last)
-        found |= (2 << high) - (1 << low) << FILES[file][0] + (bank * _BANK if file == "v" else 0)
+        base = bank * _BANK if file == "v" else 0
+        found |= _span(file, base + int(only or first), base + int(only or last) + 1)
     return found
+
+
+def _span(file: str, start: int, stop: int) -> int:
+    return ((1 << stop) - (1 << start)) << FILES[file][0]

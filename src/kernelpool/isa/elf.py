@@ -1,4 +1,7 @@
-"""The records of a little-endian ELF64 file, each with the one layout that both reads and writes it."""
+"""The records of a little-endian ELF64 file, each with the one layout that both reads and writes it.
+
+pyelftools only reads, and an edited code object must be written back byte for byte.
+"""
 
 import struct
 from collections.abc import Iterator

@@ -15,6 +15,15 @@ class AssemblyError(KernelpoolError):
 
 
 @contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Around the import of a package that only an extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise KernelpoolError(f"{error.name} is missing; the `{extra}` extra installs it") from None
+
+
+@contextmanager
 def naming(name: object) -> Iterator[None]:
     """Put a file's name in front of what the readers, which see only bytes, found wrong with it."""
     try:

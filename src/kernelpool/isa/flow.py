@@ -1,19 +1,17 @@
 """A kernel's instructions, and where control can go from each."""
 
-import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kernelpool.isa.codeobject import CodeObject, Kernel
-from kernelpool.isa.decode import Instruction
-from kernelpool.isa.disassemble import decode_section
+from kernelpool.isa.decode import BRANCHES, Instruction, decode_section, position_of
 from kernelpool.isa.effects import Effect, effects
 from kernelpool.isa.references import Reference, references
 
 CALLS = ("s_swappc", "s_swap_pc", "s_call")
 _INDIRECT = ("s_setpc", "s_set_pc", "s_add_pc")
-_NO_FALL_THROUGH = ("s_endpgm", "s_branch", "s_code_end", *_INDIRECT)
+NO_FALL_THROUGH = ("s_endpgm", "s_branch", "s_code_end", *_INDIRECT)
 _LONGEST_JUMP_SEQUENCE = 8
 
 
@@ -30,7 +28,7 @@ class Program:
 
     @cached_property
     def entry(self) -> int:
-        return min(self._first_from(self.kernel.entry), len(self.code) - 1)
+        return min(position_of(self.code, self.kernel.entry), len(self.code) - 1)
 
     @cached_property
     def reachable(self) -> list[int]:
@@ -45,12 +43,13 @@ class Program:
     @cached_property
     def own(self) -> list[int]:
         """What is reachable, and any other code in the symbol: a computed jump may lead there."""
-        inside = range(self.entry, self._first_from(self.kernel.entry + len(self.kernel.code)))
+        inside = range(self.entry, position_of(self.code, self.kernel.entry + len(self.kernel.code)))
         unpadded = (index for index in inside if self.code[index].text not in ("s_nop 0", "s_code_end"))
         return sorted({*unpadded, *self.reachable})
 
-    def _first_from(self, address: int) -> int:
-        return bisect.bisect_left(self.code, address, key=lambda instruction: instruction.address)
+    @property
+    def own_references(self) -> list[Reference]:
+        return [self.references[index] for index in self.own if index in self.references]
 
 
 def programs(code_object: CodeObject) -> Iterator[Program]:
@@ -66,16 +65,24 @@ def programs(code_object: CodeObject) -> Iterator[Program]:
         yield replace(sections[index], kernel=kernel)
 
 
-def _successors(code: list[Instruction], found_references: dict[int, Reference]) -> list[tuple[int, ...]]:
-    at = {each.address: index for index, each in enumerate(code)}
-    computed = {}
-    for reference in found_references.values():
+def _successors(code: list[Instruction], found: dict[int, Reference]) -> list[tuple[int, ...]]:
+    successors: list[tuple[int, ...]] = [
+        () if each.mnemonic.startswith(NO_FALL_THROUGH) or following == len(code) else (following,)
+        for following, each in enumerate(code, start=1)
+    ]
+    targets = {i: each.branch_target for i, each in enumerate(code) if each.mnemonic.startswith(BRANCHES)}
+    for index, address in (targets | _computed_jumps(code, found)).items():
+        if address is not None and (position := position_of(code, address)) < len(code):
+            successors[index] += (position,) if code[position].address == address else ()
+    return successors
+
+
+def _computed_jumps(code: list[Instruction], found: dict[int, Reference]) -> dict[int, int]:
+    """An address that is computed from the program counter is the target of the jump that soon follows."""
+    targets = {}
+    for reference in found.values():
         nearby = range(reference.position, min(reference.position + _LONGEST_JUMP_SEQUENCE, len(code)))
-        jumps = (index for index in nearby if code[index].mnemonic.startswith(_INDIRECT + CALLS))
-        computed[next(jumps, None)] = reference.target
-    found = []
-    for index, each in enumerate(code):
-        falls = not each.mnemonic.startswith(_NO_FALL_THROUGH) and index + 1 < len(code)
-        target = computed.get(index) or each.branch_target
-        found.append((index + 1,) * falls + ((at[target],) if target is not None and target in at else ()))
-    return found
+        jump = next((index for index in nearby if code[index].mnemonic.startswith(_INDIRECT + CALLS)), None)
+        if jump is not None and reference.target is not None:
+            targets[jump] = reference.target
+    return targets

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from kernelpool.isa import codeobject, cubin, effects, elf, nvidia
 from kernelpool.isa.codeobject import Argument
-from kernelpool.isa.flow import CALLS, Program, programs
+from kernelpool.isa.descriptor import GFX12_SGPRS
+from kernelpool.isa.flow import CALLS, NO_FALL_THROUGH, Program, programs
 
 CATEGORIES = ("matrix", "vector", "scalar", "global", "lds", "dpp", "wait")
+ADDRESS = "<address>"
 _DPP = re.compile(r"v_\w+_dpp|v_permlane|ds_(swizzle|b?permute)")
 _SASS = {
     "matrix": re.compile(r"\w*MMA"),
@@ -24,14 +26,16 @@ _SASS = {
     "scalar": re.compile(r"U|S2UR|R2UR|LDC|BRA|BRX|BSSY|CALL|RET|EXIT|JMP"),
 }
 _SASS_LINE = re.compile(r"\s*/\*([0-9a-f]{4,})\*/\s+((?:@!?\w+\s+)?(\w+).*?)\s*;")
+_SASS_LEAVES = (f"BRA {ADDRESS}", "EXIT", "RET")
 _SASS_LABEL = re.compile(r"`\((\.L\w+)\)")
 
 
 class Line(NamedTuple):
     address: int
-    text: str  # with no address or offset of other code in it
+    text: str  # with `ADDRESS` for any address or offset of other code
     category: str
     target: int | None  # where it jumps
+    continues: bool = True  # whether the next line may run after it
 
 
 @dataclass(frozen=True)
@@ -57,44 +61,35 @@ def listings(image: bytes) -> list[Listing]:
 
 def _amd_listing(program: Program) -> Listing:
     kernel, descriptor = program.kernel, program.kernel.descriptor
-    references = filter(None, map(program.references.get, program.own))
-    literals = {literal.position for each in references for literal in each.literals}
-    lines = []
+    named = effects.union(program.effects[i].reads | program.effects[i].writes for i in program.own)
+    return Listing(
+        name=kernel.name,
+        arch=program.arch,
+        lines=list(_amd_lines(program)),
+        args=kernel.args,
+        used={kind: effects.count(named, kind[0]) for kind in ("vgpr", "agpr", "sgpr")},
+        allocated={"vgpr": descriptor.vgprs, "sgpr": descriptor.sgprs or GFX12_SGPRS},
+        shared_bytes=descriptor.lds_bytes,
+        scratch_bytes=descriptor.scratch_bytes,
+        threads=kernel.most_threads,
+        wave_size=descriptor.wave_size,
+        settings=descriptor.fields | {"accum_offset": descriptor.accum_offset or 0},
+    )
+
+
+def _amd_lines(program: Program) -> Iterator[Line]:
+    literals = {literal.position for each in program.own_references for literal in each.literals}
     for index in program.own:
         each = program.code[index]
-        is_relative = index in literals or each.branch_target is not None
-        text = re.sub(r"[^ ]+$", "<address>", each.text) if is_relative else each.text
-        jumps = (
-            []
-            if each.mnemonic.startswith(CALLS)
-            else [i for i in program.successors[index] if i != index + 1]
-        )
-        target = program.code[jumps[0]].address if jumps else each.branch_target
-        lines.append(
-            Line(
-                each.address,
-                text,
-                _amd_category(each.mnemonic),
-                None if each.mnemonic.startswith(CALLS) else target,
-            )
-        )
-    named = effects.union([program.effects[i].reads | program.effects[i].writes for i in program.own])
-    used = {kind: effects.count(named, kind[0]) for kind in ("vgpr", "agpr", "sgpr")}
-    allocated = {"vgpr": descriptor.vgprs, "sgpr": descriptor.sgprs or 106}
-    threads = kernel.metadata.get(".max_flat_workgroup_size")
-    return Listing(
-        kernel.name,
-        program.arch,
-        lines,
-        kernel.args,
-        used,
-        allocated,
-        descriptor.lds_bytes,
-        descriptor.scratch_bytes,
-        threads if isinstance(threads, int) and threads > 0 else None,
-        descriptor.wave_size,
-        descriptor.fields | {"accum_offset": descriptor.accum_offset or 0},
-    )
+        text, target = each.text, each.branch_target
+        if index in literals or target is not None:
+            text = re.sub(r"[^ ]+$", ADDRESS, text)
+        if each.mnemonic.startswith(CALLS):  # control comes back from it
+            target = None
+        elif (successors := program.successors[index]) and successors[-1] != index + 1:
+            target = program.code[successors[-1]].address
+        continues = not each.mnemonic.startswith(NO_FALL_THROUGH)
+        yield Line(each.address, text, _amd_category(each.mnemonic), target, continues)
 
 
 @functools.cache
@@ -107,48 +102,56 @@ def _amd_category(mnemonic: str) -> str:
         return "wait"
     if mnemonic.startswith((*effects.MEMORY, "s_load", "s_buffer_load", "s_store", "s_atomic")):
         return "global"
-    return "lds" if mnemonic.startswith("ds_") else "scalar" if mnemonic.startswith("s_") else "vector"
+    if mnemonic.startswith("ds_"):
+        return "lds"
+    return "scalar" if mnemonic.startswith("s_") else "vector"
+
+
+@functools.cache
+def _sass_category(opcode: str) -> str:
+    return next((name for name, pattern in _SASS.items() if pattern.match(opcode)), "vector")
 
 
 def _cubin_listings(image: bytes) -> Iterator[Listing]:
-    kernels = cubin.kernels(image)
+    kernels, arch = cubin.kernels(image), cubin.arch_of(image)
     parts = re.split(r"^\s*\.section\s+\.text\.([^,\s]+).*$", nvidia.disassemble(image), flags=re.MULTILINE)
     for name, text in zip(parts[1::2], parts[2::2], strict=True):
         if kernel := kernels.get(name):
             lines = _sass_lines(text)
             named = (int(number) + 1 for line in lines for number in re.findall(r"\bR(\d+)", line.text))
-            block = math.prod(kernel.required_block) if kernel.required_block else kernel.most_threads
             yield Listing(
-                name,
-                cubin.arch_of(image),
-                lines,
-                kernel.args,
-                {"registers": max(named, default=0)},
-                {"registers": kernel.registers},
-                kernel.shared_bytes,
-                kernel.stack_bytes,
-                block,
-                32,
-                {},
+                name=name,
+                arch=arch,
+                lines=lines,
+                args=kernel.args,
+                used={"registers": max(named, default=0)},
+                allocated={"registers": kernel.registers},
+                shared_bytes=kernel.shared_bytes,
+                scratch_bytes=kernel.stack_bytes,
+                threads=math.prod(kernel.required_block) if kernel.required_block else kernel.most_threads,
+                wave_size=32,
+                settings={},
             )
 
 
 def _sass_lines(text: str) -> list[Line]:
-    found: list[re.Match[str]] = []
-    labels = {}
+    found = []
+    labels: dict[str, int] = {}
+    unplaced: list[str] = []
     for line in text.splitlines():
         if instruction := _SASS_LINE.match(line):
-            found.append(instruction)
+            address = int(instruction[1], 16)
+            found.append((address, instruction[2], instruction[3]))
+            while unplaced:
+                labels[unplaced.pop()] = address
         elif line.endswith(":"):
-            labels[line[:-1]] = len(found)
-    addresses = [int(each[1], 16) for each in found]
+            unplaced.append(line[:-1])
     lines = []
-    for address, each in zip(addresses, found, strict=True):
-        label = _SASS_LABEL.search(each[2]) if each[3] == "BRA" else None
-        position = labels.get(label[1], len(found)) if label else len(found)
-        category = next((name for name, pattern in _SASS.items() if pattern.match(each[3])), "vector")
-        words = " ".join(_SASS_LABEL.sub("<address>", each[2]).split())
-        lines.append(Line(address, words, category, addresses[position] if position < len(found) else None))
+    for address, statement, opcode in found:
+        label = _SASS_LABEL.search(statement) if opcode == "BRA" else None
+        target = labels.get(label[1]) if label else None
+        words = " ".join(_SASS_LABEL.sub(ADDRESS, statement).split())
+        lines.append(Line(address, words, _sass_category(opcode), target, not words.startswith(_SASS_LEAVES)))
     # A kernel ends with a jump to itself and padding, neither of which runs.
     while lines and (lines[-1].text == "NOP" or lines[-1].target == lines[-1].address):
         lines.pop()

@@ -1,4 +1,4 @@
-"""The metadata note as the YAML of an `.amdgpu_metadata` block."""
+"""The metadata note as the YAML of an `.amdgpu_metadata` block, in the dialect that LLVM reads."""
 
 import json
 import re
@@ -19,18 +19,16 @@ def to_yaml(document: dict[str, object]) -> str:
 def _block(node: dict[str, object] | list[object], depth: int) -> Iterator[str]:
     if depth > MOST_DEPTH:
         raise BinaryError(f"corrupt: the metadata is nested deeper than {MOST_DEPTH}")
-    is_list = isinstance(node, list)
-    entries = (
-        [(f"{_scalar(key)}:", item) for key, item in node.items()]
-        if isinstance(node, dict)
-        else [("-", item) for item in node]
-    )
+    if isinstance(node, dict):
+        entries = [(f"{_scalar(key)}:", item) for key, item in node.items()]
+    else:
+        entries = [("-", item) for item in node]
     for head, item in entries:
         if not (isinstance(item, dict | list) and item):
             yield f"{head} {_scalar(item)}"
             continue
         lines = _block(item, depth + 1)
-        yield f"- {next(lines)}" if is_list else head
+        yield f"- {next(lines)}" if head == "-" else head
         yield from (f"  {line}" for line in lines)
 
 

@@ -30,16 +30,10 @@ def source_symbols(file: elf.Elf) -> dict[int, str]:
         if symbol.section not in sections or symbol.type > elf.STT_FUNC:
             continue
         section = file.sections[symbol.section]
-        if (
-            not section.address
-            <= symbol.value
-            <= symbol.value + symbol.size
-            <= section.address + section.size
-        ):
+        if symbol.value < section.address or symbol.value + symbol.size > section.address + section.size:
             continue
         is_reserved = name.startswith(".L") or _REGISTER.fullmatch(name) or name in file.names
-        names[index] = (
-            name if _PLAIN.fullmatch(name) and not is_reserved and name not in taken else f"symbol.{index}"
-        )
+        is_usable = _PLAIN.fullmatch(name) and not is_reserved and name not in taken
+        names[index] = name if is_usable else f"symbol.{index}"
         taken.add(name)
     return dict(sorted(names.items()))

@@ -58,15 +58,16 @@ def assemble_ptx(text: str, arch: str | None, name: str) -> bytes:
     own = ptx_target(text)
     if not own:
         raise AssemblyError(f"{name}: not PTX: it has no .target line")
+    if arch and not arch.startswith("sm_"):
+        raise AssemblyError(f"{name}: PTX is for NVIDIA, not {arch}")
     # `sm_90a` asks for instructions that only sm_90 has.
     target = own if not arch or own.rstrip("af") == arch else arch
     with _folder_with(text.encode()) as folder:
         try:
             _run(folder, "ptxas", f"--gpu-name={target}", "--output-file=output", "input")
         except BinaryError as error:
-            raise AssemblyError(
-                re.sub(r"ptxas input, line (\d+); ", lambda m: f"{name}:{m[1]}: ", str(error))
-            ) from None
+            placed = re.sub(r"ptxas input, line (\d+); ", lambda found: f"{name}:{found[1]}: ", str(error))
+            raise AssemblyError(placed) from None
         return (folder / "output").read_bytes()
 
 

@@ -9,7 +9,7 @@ from kernelpool.errors import KernelpoolError
 from kernelpool.isa import codeobject, containers
 from kernelpool.isa.assemble import assemble_into
 from kernelpool.isa.disassemble import disassemble
-from kernelpool.isa.errors import naming
+from kernelpool.isa.errors import BinaryError, naming
 
 SUFFIXES = (".co", ".hsaco", ".hipfb")
 _FILES_PER_TASK = 16
@@ -50,8 +50,10 @@ def round_trips(files: list[Path], jobs: int) -> Iterator[list[Outcome]]:
 def round_trip(path: Path) -> list[Outcome]:
     try:
         with naming(path):
-            held = containers.images(containers.read_file(path)).values() or [b""]
-            return [_round_trip(str(path), image) for image in held]
+            held = containers.images(containers.read_file(path))
+            if not held:
+                raise BinaryError("it holds no compiled GPU code")
+            return [_round_trip(str(path), image) for image in held.values()]
     except (KernelpoolError, OSError) as error:
         return [Outcome(str(path), error=str(error))]
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from kernelpool.isa import elf, llvm
 from kernelpool.isa.decode import decode
 from kernelpool.isa.errors import AssemblyError, naming
-from kernelpool.isa.targets import Dialect, default_wave_size, is_cdna, known_arch
+from kernelpool.isa.targets import Dialect, arch_of, default_wave_size, is_cdna, known_arch
 
 MOST_SOURCE_BYTES = 1 << 28
 MOST_ERRORS = 20
@@ -135,7 +135,7 @@ def read(text: str, name: str, fallback: str | None = None) -> Source:
     if not target:
         raise AssemblyError(f"{name}: it has no .amdgcn_target, so a target such as gfx942 must be given")
     with naming(name):
-        known_arch(target.partition(":")[0])
+        known_arch(arch_of(target))
     wave32 = None if is_cdna(target) else _directive(_WAVE32, text)
     version = _directive(_VERSION, text)
     wave_size = (32 if wave32[1] == "1" else 64) if wave32 else default_wave_size(target)

@@ -12,12 +12,12 @@ from kernelpool.isa import descriptor, elf, llvm
 from kernelpool.isa.decode import INVALID, Instruction
 from kernelpool.isa.descriptor import Descriptor
 from kernelpool.isa.source import LLVM_PLACE
-from kernelpool.isa.targets import Dialect, is_cdna
+from kernelpool.isa.targets import Dialect
 
 _REMEMBERED_INSTRUCTIONS = 1 << 19
 _SLOT = 32
 _PACKED_FLOAT = re.compile(r"v_pk_(add|mul|fma)_f32 ")
-_RESERVED_SGPRS, _MOST_SGPRS = 6, {True: 102, False: 106}
+_MOST_CDNA_SGPRS = 102
 _SPELLINGS: dict[Dialect, dict[bytes, str]] = {}
 
 
@@ -56,7 +56,9 @@ def descriptor_block(name: str, original: Descriptor, dialect: Dialect) -> str |
 def _descriptor_body(raw: bytes, dialect: Dialect) -> str | None:
     decoded = Descriptor(raw, dialect.arch)
     # The count of scalar registers leaves out VCC and the like, for which LLVM makes room itself.
-    sgprs = min(decoded.sgprs - _RESERVED_SGPRS if decoded.sgprs else 128, _MOST_SGPRS[is_cdna(dialect.arch)])
+    sgprs = descriptor.GFX12_SGPRS
+    if decoded.sgprs:
+        sgprs = min(decoded.sgprs - descriptor.RESERVED_SGPRS, _MOST_CDNA_SGPRS)
     fields = {"next_free_vgpr": decoded.vgprs, "accum_offset": decoded.accum_offset, "next_free_sgpr": sgprs}
     fields |= decoded.fields
     if dialect.version < 5:

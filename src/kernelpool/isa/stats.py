@@ -1,14 +1,12 @@
 """A kernel's instruction mix, loops and resources."""
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kernelpool.isa.listing import CATEGORIES, Line, Listing
 from kernelpool.isa.occupancy import occupancy
-
-_LEAVES = ("s_branch", "s_endpgm", "s_setpc", "s_set_pc", "BRA <", "EXIT", "RET")
 
 
 def mix(lines: Iterable[Line]) -> dict[str, int]:
@@ -18,31 +16,25 @@ def mix(lines: Iterable[Line]) -> dict[str, int]:
 
 def loops(lines: list[Line]) -> list[tuple[int, int]]:
     """The first and last line of each: from where jumps lead back to, to the last jump that can recur."""
-    at = {line.address: index for index, line in enumerate(lines)}
-    found = {}
+    jumps_to: defaultdict[int, list[int]] = defaultdict(list)  # by address
     for index, line in enumerate(lines):
-        head = at.get(line.target) if line.target is not None else None
-        if head is not None and head <= index and _reaches(lines, at, head, index):
-            found[head] = index
-    return sorted(found.items())
+        if line.target is not None:
+            jumps_to[line.target].append(index)
+    found = []
+    for head, line in enumerate(lines):
+        for tail in reversed(jumps_to.get(line.address, ())):
+            if tail >= head and _reaches(lines, jumps_to, head, tail):
+                found.append((head, tail))
+                break
+    return found
 
 
 def statistics(kernel: Listing, threads: int | None = None, dynamic_shared: int = 0) -> dict[str, Any]:
-    lines = kernel.lines
-    spans = loops(lines)
     return {
         "kernel": kernel.name,
         "arch": kernel.arch,
-        "mix": mix(lines),
-        "loops": [
-            {
-                "start": lines[first].address,
-                "end": lines[last].address,
-                "depth": sum(outer <= first and last <= end for outer, end in spans),
-                "mix": mix(lines[first : last + 1]),
-            }
-            for first, last in spans
-        ],
+        "mix": mix(kernel.lines),
+        "loops": list(_loop_statistics(kernel.lines)),
         "registers_used": kernel.used,
         "registers_allocated": kernel.allocated,
         "shared_bytes": kernel.shared_bytes,
@@ -53,16 +45,31 @@ def statistics(kernel: Listing, threads: int | None = None, dynamic_shared: int 
     }
 
 
-def _reaches(lines: list[Line], at: dict[int, int], head: int, tail: int) -> bool:
-    """Compilers also jump backwards to code that they moved out of the way, which is no loop."""
-    seen, pending = set(), [head]
+def _loop_statistics(lines: list[Line]) -> Iterator[dict[str, Any]]:
+    open_ends: list[int] = []
+    for first, last in loops(lines):
+        open_ends = [end for end in open_ends if end >= first] + [last]
+        yield {
+            "start": lines[first].address,
+            "end": lines[last].address,
+            "depth": sum(end >= last for end in open_ends),
+            "mix": mix(lines[first : last + 1]),
+        }
+
+
+def _reaches(lines: list[Line], jumps_to: dict[int, list[int]], head: int, tail: int) -> bool:
+    """Compilers also jump backwards from code that they moved out of the way, which is no loop.
+
+    The search goes against the flow, so that it ends at the loop's edge and not at the kernel's.
+    """
+    seen, pending = set(), [tail]
     while pending:
         index = pending.pop()
-        if index == tail:
+        if index == head:
             return True
-        if index not in seen and head <= index < len(lines):
+        if index > head and index not in seen:
             seen.add(index)
-            line = lines[index]
-            pending += [at[line.target]] if line.target is not None and line.target in at else []
-            pending += [] if line.text.startswith(_LEAVES) else [index + 1]
+            if lines[index - 1].continues:
+                pending.append(index - 1)
+            pending += jumps_to.get(lines[index].address, ())
     return False

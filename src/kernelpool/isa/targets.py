@@ -16,6 +16,10 @@ def known_arch(arch: str) -> str:
     return arch
 
 
+def arch_of(target_id: str) -> str:
+    return target_id.partition(":")[0]
+
+
 def is_cdna(arch: str) -> bool:
     """64-wide waves, accumulation registers and one `s_waitcnt`; the others are GFX12."""
     return arch.startswith("gfx9")
@@ -40,7 +44,7 @@ class Dialect:
 
     @property
     def arch(self) -> str:
-        return self.target_id.partition(":")[0]
+        return arch_of(self.target_id)
 
     @property
     def features(self) -> str:

@@ -12,27 +12,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelpool.errors import KernelpoolError
+from kernelpool.profiles.kinds import kind_of
 from kernelpool.tables import read_table
 
 MOST_TRACE_BYTES = 1 << 31
 MOST_MICROSECONDS = 1e15
 _TRACE_COLUMNS = {"kernel_name", "start_timestamp", "end_timestamp"}
-_SQLITE, _GZIP = b"SQLite format 3\0", b"\x1f\x8b"
 # `kernels` is a view, and so a program: it may take this many steps for each byte of the database.
 _STEPS_PER_BYTE = 100
 _Dispatch = tuple[str, object, object]  # where it was found, the kernel, and microseconds
 
 
 def read_durations(path: Path) -> dict[str, list[float]]:
-    """Microseconds, by kernel. The format is told from the content."""
-    with path.open("rb") as file:
-        start = file.read(256)
-    if start.startswith(_SQLITE):
+    """Microseconds, by kernel."""
+    kind = kind_of(path)
+    if kind == "thread trace":
+        raise KernelpoolError(f"{path}: a thread trace has no kernel times, and cannot be compared")
+    if kind == "database":
         dispatches = _from_database(path)
-    elif start.startswith(_GZIP) or start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
-        dispatches = _from_chrome_trace(path, start.startswith(_GZIP))
-    else:
+    elif kind == "table":
         dispatches = _from_csv(path)
+    else:
+        dispatches = _from_chrome_trace(path, is_compressed=kind == "compressed trace")
     durations = defaultdict(list)
     for place, name, duration in dispatches:
         if not isinstance(name, str) or not name:
@@ -69,18 +70,31 @@ def _from_database(path: Path) -> Iterator[_Dispatch]:
 
 def _from_chrome_trace(path: Path, is_compressed: bool) -> Iterator[_Dispatch]:
     try:
-        with gzip.open(path) if is_compressed else path.open("rb") as file:
-            chunks = itertools.islice(iter(lambda: file.read(1 << 20), b""), MOST_TRACE_BYTES >> 20)
-            content = b"".join(chunks)
-        if len(content) == MOST_TRACE_BYTES:
-            raise KernelpoolError(f"{path}: larger than the limit of {MOST_TRACE_BYTES} bytes")
         # Some versions of torch write a kernel's control characters as they are.
-        document = json.loads(content.decode("utf-8-sig", errors="replace"), strict=False)
+        document = json.loads(_trace_text(path, is_compressed), strict=False, object_hook=_only_kernels)
     except (ValueError, RecursionError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise KernelpoolError(f"{path}: not a whole JSON trace: {error}") from None
-    events = document.get("traceEvents") if isinstance(document, dict) else document
+    events = document["traceEvents"] if isinstance(document, dict) else document
     if not isinstance(events, list):
         raise KernelpoolError(f"{path}: not a torch.profiler trace: it has no traceEvents")
     for number, event in enumerate(events):
-        if isinstance(event, dict) and event.get("cat") in ("kernel", "Kernel") and event.get("ph") == "X":
-            yield f"{path}: traceEvents[{number}]", event.get("name"), event.get("dur")
+        if isinstance(event, tuple):
+            name, duration = event
+            yield f"{path}: traceEvents[{number}]", name, duration
+
+
+def _trace_text(path: Path, is_compressed: bool) -> str:
+    content = bytearray()
+    with gzip.open(path) if is_compressed else path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            content += chunk
+            if len(content) > MOST_TRACE_BYTES:
+                raise KernelpoolError(f"{path}: larger than the limit of {MOST_TRACE_BYTES} bytes")
+    return content.decode("utf-8-sig", errors="replace")
+
+
+def _only_kernels(node: dict[str, object]) -> object:
+    """Keeps a kernel's name and time, and drops the other events as they are parsed, to save memory."""
+    if node.get("cat") in ("kernel", "Kernel") and node.get("ph") == "X":
+        return node.get("name"), node.get("dur")
+    return node if "traceEvents" in node else None

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kernelpool.errors import KernelpoolError
 from kernelpool.isa.codeobject import CodeObject
+from kernelpool.isa.decode import decode_section
 from kernelpool.isa.disassemble import disassemble
-from kernelpool.isa.flow import programs
 from kernelpool.tables import read_table
 
 _NUMBERS = ("codeobj", "vaddr", "hitcount", "latency", "stall", "idle")
@@ -26,12 +26,6 @@ class Sample:
     stall: int
     idle: int
     instruction: str
-
-
-def is_thread_trace(path: Path) -> bool:
-    with path.open("rb") as file:
-        header = file.readline(1000).lower()
-    return b"vaddr" in header and b"hitcount" in header
 
 
 def read_samples(path: Path) -> list[Sample]:
@@ -55,7 +49,8 @@ def read_samples(path: Path) -> list[Sample]:
 
 def annotate(samples: list[Sample], code_object: CodeObject, name: str) -> str:
     """The binary's source, with the samples of the traced code object that matches it as comments."""
-    mnemonics = {each.address: each.mnemonic for program in programs(code_object) for each in program.code}
+    sections = {code_object.file.section_at(kernel.entry) or 0 for kernel in code_object.kernels.values()}
+    mnemonics = {each.address: each.mnemonic for i in sections for each in decode_section(code_object, i)}
     groups = defaultdict(list)
     for sample in samples:
         groups[sample.code_object].append(sample)

@@ -1,7 +1,7 @@
 """Loads, stores and atomics between registers and any address space."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from kernelpool.emulator import operands as io
 from kernelpool.emulator.errors import Stop, Unsupported
 from kernelpool.emulator.formats import DTYPES
 from kernelpool.emulator.instructions.arithmetic import Function, larger, smaller
+from kernelpool.emulator.instructions.registry import Step
 from kernelpool.emulator.memory import Space
 from kernelpool.emulator.statement import Operand, Statement
 from kernelpool.emulator.waves import Waves
@@ -95,6 +96,7 @@ def _pieces(place: Place, size: int) -> Iterator[tuple[int, int, np.ndarray, np.
 
 def unpacker(statement: Statement, operand: Operand, width: Width) -> io.Writer:
     """Writes loaded bytes to registers."""
+    statement.loaded = operand.registers
     write, shift = io.words_writer(operand), 16 * (width.half == "h")
     if width.size >= 4:
         return lambda w, data: write(w, data.view(np.uint32).transpose(2, 0, 1))
@@ -133,7 +135,21 @@ class Atomic(NamedTuple):
         dtype = DTYPES[kind or f"{'i' if sign == 's' else 'u'}{64 if is_wide else 32}"]
         return cls(_ATOMICS[name], dtype, 4 if is_pair else dtype.itemsize)
 
-    def apply(self, place: Place, data: np.ndarray) -> np.ndarray:
+    def step(
+        self, statement: Statement, locate: Locator, sources: Sequence[Operand], result: Operand | None
+    ) -> Step:
+        """`result` takes the old value."""
+        packers = [packer(statement, operand) for operand in sources]
+        unpack = result and unpacker(statement, result, Width(self.size, False, ""))
+
+        def step(w: Waves) -> None:
+            old = self._apply(locate(w, self.size), np.concatenate([pack(w) for pack in packers], axis=2))
+            if unpack:
+                unpack(w, old)
+
+        return step
+
+    def _apply(self, place: Place, data: np.ndarray) -> np.ndarray:
         """The old bytes. Lanes that share an address take turns, in the order of waves and lanes."""
         old = np.zeros((*place.lanes.shape, self.size), np.uint8)
         lanes = place.lanes if place.room is None else place.lanes & (place.room >= self.size)

@@ -94,9 +94,8 @@ def count_ones(a: Array) -> Array:
 
 
 def reverse_bits(a: Array) -> Array:
-    return np.ascontiguousarray(np.packbits(bit_rows(a)[..., ::-1], axis=-1, bitorder="little")).view(
-        a.dtype
-    )[..., 0]
+    octets = np.packbits(bit_rows(a)[..., ::-1], axis=-1, bitorder="little")
+    return np.ascontiguousarray(octets).view(a.dtype)[..., 0]
 
 
 def trailing_zeros(a: Array) -> Array:

@@ -8,32 +8,21 @@ from kernelpool.emulator import operands as io
 from kernelpool.emulator.errors import Stop, Unsupported
 from kernelpool.emulator.instructions.registry import Step, instruction
 from kernelpool.emulator.statement import Statement
-from kernelpool.emulator.waits import Counter
 from kernelpool.emulator.waves import ENDED, M0, SATURATE, Waves
+from kernelpool.isa import counters
 
 # After one of these the waves may be at different addresses, or held.
 ENDS_A_RUN = re.compile(r"s_(branch|cbranch_\w+|endpgm|barrier|barrier_wait|(setpc|swappc|call)_b64)")
-_COUNTERS = {
-    "vmcnt": [Counter.MEMORY],
-    "lgkmcnt": [Counter.LDS, Counter.SCALAR],
-    "loadcnt": [Counter.MEMORY],
-    "dscnt": [Counter.LDS],
-    "kmcnt": [Counter.SCALAR],
-}
 _FP16_OVFL = 23
 
 
 @instruction(
     r"[sv]_nop|s_(sleep|setprio|clause|delay_alu|wait_alu|waitcnt_depctr|set_gpr_idx_off|wakeup)"
-    r"|s_(dcache|icache|prefetch)_\w+|s_set_inst_prefetch_distance|global_wb"
+    r"|s_(dcache|icache|prefetch)_\w+|s_set_inst_prefetch_distance"
+    r"|buffer_(inv|invl2|wbl2|wbinvl1|wbinvl1_vol)|global_(inv|wb|wbinv)"
 )
 def _no_effect(statement: Statement, *_: str | None) -> None:
     return None
-
-
-@instruction(r"buffer_(?:inv|invl2|wbl2|wbinvl1|wbinvl1_vol)|global_inv|global_wbinv")
-def _cache_control(statement: Statement) -> Step:
-    return lambda w: w.waits.issue(Counter.MEMORY, w.at)
 
 
 @instruction(r"s_sendmsg")
@@ -47,16 +36,9 @@ def _trap(statement: Statement) -> None:
     raise Stop("the kernel trapped")
 
 
-@instruction(r"s_waitcnt|s_wait_(\w+cnt)")
-def _wait(statement: Statement, names: str | None) -> Step:
-    if names is None:
-        counts = dict(re.findall(r"(\w+)\((\d+)\)", " ".join(operand.text for operand in statement.operands)))
-    elif "_" in names:
-        both = io.constant(statement.operands[0], "u32")
-        counts = dict(zip(names.split("_"), (both >> 8 & 63, both & 63), strict=True))
-    else:
-        counts = {names: io.constant(statement.operands[0], "u32")}
-    waits = [(counter, int(count)) for name, count in counts.items() for counter in _COUNTERS.get(name, ())]
+@instruction(r"s_waitcnt|s_wait_(?:\w+cnt|idle)")
+def _wait(statement: Statement) -> Step:
+    waits = counters.limits(statement.instruction, statement.machine.is_cdna).items()
 
     def step(w: Waves) -> None:
         for counter, outstanding in waits:
@@ -89,7 +71,7 @@ def _end(statement: Statement) -> Step:
 
 @instruction(r"s_branch|s_cbranch_(scc|vcc|exec)(0|1|z|nz)")
 def _branch(statement: Statement, register: str | None, when: str | None) -> Step:
-    target, following = statement.target or 0, statement.end
+    target, following = statement.instruction.branch_target or 0, statement.instruction.end
     read = io.words_reader(statement, statement.special(register)) if register else None
     if_zero, if_set = (target, following) if when in ("0", "z") else (following, target)
 
@@ -103,12 +85,13 @@ def _branch(statement: Statement, register: str | None, when: str | None) -> Ste
 def _jump(statement: Statement, how: str) -> Step:
     link = io.writer(statement, statement.operands[0], "i64") if how != "setpc" else None
     read = io.reader(statement, statement.operands[-1], "i64") if how in ("setpc", "swappc") else None
+    target, following = statement.instruction.branch_target or 0, statement.instruction.end
 
     def step(w: Waves) -> None:
         if how != "getpc":
-            w.pc[w.at] = read(w)[:, 0] - w.image if read else statement.target or 0
+            w.pc[w.at] = read(w)[:, 0] - w.image if read else target
         if link:
-            link(w, np.full((1, 1), w.image + statement.end))
+            link(w, np.full((1, 1), w.image + following))
 
     return step
 

@@ -14,7 +14,6 @@ from kernelpool.emulator.instructions.arithmetic import wide
 from kernelpool.emulator.instructions.lanes import gather
 from kernelpool.emulator.instructions.registry import Step, instruction
 from kernelpool.emulator.statement import Operand, Statement
-from kernelpool.emulator.waits import Counter
 from kernelpool.emulator.waves import Waves
 
 _MASKED = 1 << 31
@@ -57,10 +56,8 @@ def _transposed(data: np.ndarray, bits: int) -> np.ndarray:
 @instruction(r"ds_read(2|2st64)?_(\w+?)(?:_tr_b(4|8|16))?")
 def _read(statement: Statement, pair: str | None, suffix: str, transposed_bits: str | None) -> Step:
     width, (result, address) = Width.parse(suffix), statement.operands
-    locators, unpack = (
-        _locators(statement, address, pair, width.size),
-        access.unpacker(statement, result, width),
-    )
+    locators = _locators(statement, address, pair, width.size)
+    unpack = access.unpacker(statement, result, width)
 
     def step(w: Waves) -> None:
         if transposed_bits and (w.lanes != w.lanes[:, :1]).any():
@@ -72,7 +69,6 @@ def _read(statement: Statement, pair: str | None, suffix: str, transposed_bits: 
             parts.append(access.load(place, width.size))
         data = np.concatenate(parts, axis=2) if pair else parts[0]
         unpack(w, _transposed(data, int(transposed_bits)) if transposed_bits else data)
-        w.waits.issue(Counter.LDS, w.at, result.registers)
 
     return step
 
@@ -86,7 +82,6 @@ def _write(statement: Statement, pair: str | None, suffix: str) -> Step:
     def step(w: Waves) -> None:
         for locate, pack in parts:
             access.store(locate(w, width.size), pack(w))
-        w.waits.issue(Counter.LDS, w.at)
 
     return step
 
@@ -99,26 +94,13 @@ def _atomic(statement: Statement, name: str, returns: str | None, kind: str) -> 
     result = operands.pop(0) if returns else None
     address, *data = operands
     (locate,) = _locators(statement, address)
-    packers = [access.packer(statement, operand) for operand in (data[::-1] if name == "cmpst" else data)]
-    unpack = result and access.unpacker(statement, result, Width(atomic.size, False, ""))
-
-    def step(w: Waves) -> None:
-        old = atomic.apply(locate(w, atomic.size), np.concatenate([pack(w) for pack in packers], axis=2))
-        if unpack:
-            unpack(w, old)
-        w.waits.issue(Counter.LDS, w.at, result.registers if result else range(0))
-
-    return step
+    return atomic.step(statement, locate, data[::-1] if name == "cmpst" else data, result)
 
 
-def _crossbar(result: Operand, move: io.Reader) -> Step:
-    write = io.words_writer(result)
-
-    def step(w: Waves) -> None:
-        write(w, move(w))
-        w.waits.issue(Counter.LDS, w.at, result.registers)
-
-    return step
+def _crossbar(statement: Statement, move: io.Reader) -> Step:
+    result = statement.operands[0]
+    statement.loaded, write = result.registers, io.words_writer(result)
+    return lambda w: write(w, move(w))
 
 
 @instruction(r"ds_(b?)permute_b32")
@@ -134,14 +116,13 @@ def _permute(statement: Statement, pulls: str) -> Step:
         pushed[w.lanes.nonzero()[0], partners[w.lanes]] = data(w)[w.lanes]
         return pushed
 
-    return _crossbar(statement.operands[0], move)
+    return _crossbar(statement, move)
 
 
 @instruction(r"ds_swizzle_b32")
 def _swizzle(statement: Statement) -> Step:
-    mode, *arguments = re.findall(r"\w+", statement.modifiers.pop("offset", "").removeprefix("swizzle")) or [
-        ""
-    ]
+    pattern = statement.modifiers.pop("offset", "").removeprefix("swizzle")
+    mode, *arguments = re.findall(r"\w+", pattern) or [""]
     lane = np.arange(statement.machine.width)
     if mode == "BITMASK_PERM":  # from the top bit down: set to 0, set to 1, preserve or invert
         choices = {"0": lane & 0, "1": lane | 31, "p": lane, "i": ~lane}
@@ -151,4 +132,4 @@ def _swizzle(statement: Statement) -> Step:
     else:
         raise Unsupported("this swizzle")
     data = io.raw_reader(statement, statement.operands[1])
-    return _crossbar(statement.operands[0], lambda w: (data(w) * w.lanes)[:, sources])
+    return _crossbar(statement, lambda w: (data(w) * w.lanes)[:, sources])

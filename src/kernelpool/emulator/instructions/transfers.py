@@ -13,13 +13,12 @@ from kernelpool.emulator.instructions.arithmetic import wide
 from kernelpool.emulator.instructions.lds import in_lds
 from kernelpool.emulator.instructions.registry import Step, instruction
 from kernelpool.emulator.statement import PRIVATE_APERTURE, SHARED_APERTURE, Operand, Statement
-from kernelpool.emulator.waits import Counter
 from kernelpool.emulator.waves import Waves
+from kernelpool.isa.effects import atomic_returns
 
 ADD_THREAD_ID = 1 << 23  # in a buffer resource's last word; it marks gfx90a's scratch
 _RAW_RANGE_CHECK = 3  # GFX12's OOB_SELECT
 _KINDS = "(s|buffer|global|flat|scratch)"
-_COUNTERS = {"s": [Counter.SCALAR], "flat": [Counter.MEMORY, Counter.LDS]}
 
 
 def _in_scratch(w: Waves, offsets: np.ndarray, size: int) -> Place:
@@ -101,26 +100,15 @@ def _data_and_address(kind: str, operands: Sequence[Operand]) -> tuple[Operand, 
     return operands[place], [*operands[:place], *operands[place + 1 :]]
 
 
-def _issue(w: Waves, kind: str, result: Operand | None = None) -> None:
-    for counter in _COUNTERS.get(kind, [Counter.MEMORY]):
-        w.waits.issue(counter, w.at, result.registers if result else range(0))
-
-
 @instruction(rf"{_KINDS}_load_(lds_)?(\w+)")
 def _load(statement: Statement, kind: str, to_lds: str | None, suffix: str) -> Step:
     width, offset = Width.parse(suffix), statement.number("offset")
     if to_lds or statement.flag("lds"):
-        return _load_into_lds(
-            statement, _LOCATORS[kind](statement, statement.operands, offset), width, offset
-        )
+        locate = _LOCATORS[kind](statement, statement.operands, offset)
+        return _load_into_lds(statement, locate, width, offset)
     result, *address = statement.operands
     locate, unpack = _LOCATORS[kind](statement, address, offset), access.unpacker(statement, result, width)
-
-    def step(w: Waves) -> None:
-        unpack(w, access.load(locate(w, width.size), width.size))
-        _issue(w, kind, result)
-
-    return step
+    return lambda w: unpack(w, access.load(locate(w, width.size), width.size))
 
 
 def _load_into_lds(statement: Statement, locate: Locator, width: Width, offset: int) -> Step:
@@ -133,7 +121,6 @@ def _load_into_lds(statement: Statement, locate: Locator, width: Width, offset: 
     def step(w: Waves) -> None:
         place = in_lds(w, wide(base(w) & reach) + offset + slot * w.lane, width.size)
         access.store(place, access.load(locate(w, width.size), width.size))
-        w.waits.issue(Counter.MEMORY, w.at)
         words = place.addresses[w.lanes][:, None] // 4 + np.arange(width.size // 4)
         w.waits.fill_lds(words, w.ids[w.lanes.nonzero()[0]][:, None], w.lds.data.size)
 
@@ -145,35 +132,15 @@ def _store(statement: Statement, kind: str, suffix: str) -> Step:
     width, (data, address) = Width.parse(suffix), _data_and_address(kind, statement.operands)
     locate = _LOCATORS[kind](statement, address, statement.number("offset"))
     pack = access.packer(statement, data, width)
-    is_counted = statement.machine.is_cdna  # GFX12 counts stores apart, and no register depends on them
-
-    def step(w: Waves) -> None:
-        access.store(locate(w, width.size), pack(w))
-        if is_counted:
-            _issue(w, kind)
-
-    return step
+    return lambda w: access.store(locate(w, width.size), pack(w))
 
 
 @instruction(rf"{_KINDS}_atomic_(\w+)")
 def _atomic(statement: Statement, kind: str, suffix: str) -> Step:
     atomic, operands = Atomic.parse(suffix), list(statement.operands)
-    returns = any(policy in ("glc", "sc0") or "RETURN" in policy for policy in statement.policy)
     result = None
-    if returns:
+    if atomic_returns(statement.instruction.operands):
         result = replace(operands[0], count=atomic.size // 4) if kind in ("s", "buffer") else operands.pop(0)
     data, address = _data_and_address(kind, operands)
-    locate, pack = (
-        _LOCATORS[kind](statement, address, statement.number("offset")),
-        access.packer(statement, data),
-    )
-    unpack = result and access.unpacker(statement, result, Width(atomic.size, False, ""))
-
-    def step(w: Waves) -> None:
-        old = atomic.apply(locate(w, atomic.size), pack(w))
-        if unpack:
-            unpack(w, old)
-        if returns or statement.machine.is_cdna:
-            _issue(w, kind, result)
-
-    return step
+    locate = _LOCATORS[kind](statement, address, statement.number("offset"))
+    return atomic.step(statement, locate, [data], result)
