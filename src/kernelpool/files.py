@@ -1,5 +1,7 @@
 """File handling for state that many processes share and that must never be lost."""
 
+import contextlib
+import os
 import time
 import uuid
 import warnings
@@ -17,13 +19,20 @@ def refuse_newer(
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the whole new one, whoever else is writing it."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    """Readers see the old file or the whole new one, whoever else is writing it. A link stays a link."""
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_bytes(content)
+        return
+    real = Path(os.path.realpath(path))
+    draft = real.with_name(f".{real.name}.{uuid.uuid4().hex}")
     try:
         draft.write_bytes(content)
-        draft.replace(path)
+        draft.replace(real)
+    except OSError as error:  # which names the draft
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def set_aside(path: Path, cause: object) -> None:

@@ -13,7 +13,7 @@ import pytest
 from isa.isa_samples import kernel_around
 
 from kernelpool.isa import diff
-from kernelpool.isa.listing import Line
+from kernelpool.isa.listing import Line, listings
 from kernelpool.isa.stats import loops
 
 ROOT = Path(__file__).parents[2]
@@ -88,6 +88,24 @@ def test_a_kernel_longer_than_the_window_gets_as_short_a_diff(monkeypatch, seed)
     assert diff._matches(old, ["other"] * 1000) == []
 
 
+def test_diff_compares_every_kernel_of_one_name():
+    first, second, edited = (listings(kernel_around(f"s_sleep {n}")) for n in range(3))
+    assert [bool(each) for each in diff.compare(first + second, edited + second)] == [True, False]
+
+
+def test_each_launch_of_a_pool_kernel_can_be_edited(command):
+    target = ("--target", "MI300A")
+    status, printed = command("isa", "disasm", "moe.tiled", *target)
+    assert status and "choose one with --kernel" in printed
+    sources = set()
+    for number in re.findall(r"(\d+) \(\w+\)", printed):
+        assert command("isa", "disasm", "moe.tiled", *target, "--kernel", number, "-o", "k.s")[0] == 0
+        assert command("isa", "asm", "k.s", "--into", "moe.tiled", "--kernel", number, "-o", "k.co")[0] == 0
+        assert command("isa", "disasm", "k.co")[1] == Path("k.s").read_text()
+        sources.add(Path("k.s").read_text())
+    assert len(sources) == int(number) > 1
+
+
 def test_loops_nest_and_a_jump_back_from_cold_code_is_none():
     # Each line is its target, and whether the next line follows it.
     flow = [(6, True), (None, True), (None, True), (2, True), (1, True), (None, False), (5, False)]
@@ -120,6 +138,7 @@ def test_a_target_by_any_of_its_names(command, target):
         ("isa asm k.ptx --target gfx942 -o new", "k.ptx: PTX is for NVIDIA"),
         ("isa asm ptx.s -o new", "ptx.s: NVIDIA code is assembled only from a .ptx file"),
         ("isa asm bare.s --target gfx942 -o new", "bare.s: it defines no kernel"),
+        ("isa race gemm.tiled bare.s --enter a/b", "--enter needs a plain name"),
         ("profile k.co", "k.co: a binary, not a profile"),
         ("profile absent.csv", "absent.csv: there is no such file"),
     ],
@@ -167,6 +186,16 @@ def test_an_input_is_never_overwritten(command):
         status, printed = command("isa", *arguments)
         assert status and "never overwritten" in printed
     assert Path("k.co").read_bytes() == image
+
+
+def test_an_output_that_is_a_link_is_written_through(command):
+    Path("k.co").write_bytes(kernel_around(""))
+    Path("link.s").symlink_to("real.s")
+    assert command("isa", "disasm", "k.co", "-o", "link.s") == (0, "")
+    assert Path("link.s").is_symlink() and "s_endpgm" in Path("real.s").read_text()
+    Path("lost.s").symlink_to("absent/real.s")
+    status, printed = command("isa", "disasm", "k.co", "-o", "lost.s")
+    assert status and "lost.s" in printed and "real.s" not in printed
 
 
 def test_roundtrip_goes_on_past_a_bad_file_and_fails(command):

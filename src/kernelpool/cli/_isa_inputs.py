@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from kernelpool.isa.assemble import assemble, assemble_into
 from kernelpool.isa.codeobject import CodeObject
 from kernelpool.isa.errors import AssemblyError, naming
 from kernelpool.isa.listing import Listing, listings
+from kernelpool.isa.targets import arch_of
 from kernelpool.manifest import Kernel, Manifest
 from kernelpool.target import AMD_ARCHS, Target
 
@@ -43,10 +44,11 @@ def pool_manifest(name: str, target: str | None) -> tuple[Manifest, str]:
     if not target:
         raise KernelpoolError(f"{name} names a kernel of the pool; give it a target, as in --target gfx942")
     op, _, family = name.partition(".")
-    kernel = _first_of(op, family, target) if family in catalogue.families(op) else catalogue.find(name)
+    arch = arch_of(target)
+    kernel = _first_of(op, family, arch) if family in catalogue.families(op) else catalogue.find(name)
     if not isinstance(kernel, Manifest):
         raise KernelpoolError(f"{name} is a Python callable, which has no binary of its own")
-    return kernel, target
+    return kernel, arch
 
 
 def _first_of(op: str, family: str, arch: str) -> Kernel:
@@ -91,22 +93,30 @@ def amd_source(path: Path) -> str:
 
 
 def launches(name: str, target: str | None, kernel: str | None) -> list[Input]:
-    """`kernel` chooses among those of a pool kernel."""
+    """Of a pool kernel, those that `kernel` chooses."""
     found = inputs(name, target)
-    if chosen := [each for each in found if kernel is None or each.entry in (kernel, None)]:
+    if found[0].entry is None:
+        return found
+    return [found[index] for index in _chosen(name, [each.entry for each in found], kernel)]
+
+
+def _chosen(name: str, entries: Sequence[str | None], kernel: str | None) -> list[int]:
+    """A launch goes by its entry or by its number, since two may share an entry."""
+    if chosen := [index for index, entry in enumerate(entries) if kernel in (None, entry, str(index + 1))]:
         return chosen
-    raise KernelpoolError(f"{name} launches {_entries(found)}, and no {kernel}")
+    raise KernelpoolError(f"{name} has no launch {kernel}; it has {_numbered(entries)}")
+
+
+def _numbered(entries: Sequence[str | None]) -> str:
+    return ", ".join(f"{number} ({entry})" for number, entry in enumerate(entries, start=1))
 
 
 def one_image(name: str, target: str | None, kernel: str | None = None) -> bytes:
-    found = launches(name, target, kernel)
-    if len({each.image for each in found}) > 1:
-        raise KernelpoolError(f"{name} launches {_entries(found)}; choose one with --kernel")
-    return found[0].image
-
-
-def _entries(found: list[Input]) -> str:
-    return ", ".join(str(each.entry) for each in found)
+    images = {each.image for each in launches(name, target, kernel)}
+    if len(images) > 1:
+        entries = _numbered([each.entry for each in inputs(name, target)])
+        raise KernelpoolError(f"{name} has the launches {entries}; choose one with --kernel")
+    return images.pop()
 
 
 def code_object(name: str, target: str | None, kernel: str | None = None) -> CodeObject:
@@ -124,12 +134,15 @@ def edited(text: str, name: str, target: str | None, original: CodeObject | None
 
 def kernels(name: str, target: str | None, kernel: str | None) -> list[tuple[Listing, Input]]:
     """The one called `kernel`, or else all that have it in their names."""
+    number = kernel if kernel and kernel.isdecimal() and is_pool_name(name) else None
     with naming(name):
-        found = [(listing, each) for each in inputs(name, target) for listing in listings(each.image)]
+        found = [
+            (listing, each) for each in launches(name, target, number) for listing in listings(each.image)
+        ]
     found = [(listing, each) for listing, each in found if each.entry in (listing.name, None)]
     if not found:
         raise KernelpoolError(f"{name}: it holds no kernel")
-    similar = [(listing, each) for listing, each in found if (kernel or "") in listing.name]
+    similar = [(listing, each) for listing, each in found if number or (kernel or "") in listing.name]
     if not similar:
         names = ", ".join(listing.name for listing, _ in found)
         raise KernelpoolError(f"{name}: there is no kernel like {kernel}; it has {names}")
@@ -149,13 +162,11 @@ def _pool_ptx(name: str, target: str | None, kernel: str | None) -> Iterator[str
     from kernelpool.build.built import units_of
     from kernelpool.build.languages import language
 
-    for unit in units_of(*pool_manifest(name, target)):
+    units = list(units_of(*pool_manifest(name, target)))
+    for index in _chosen(name, [unit.launch.source.entry for unit in units], kernel):
+        unit = units[index]
         compiler = language(unit.launch.source.language)
-        if (
-            unit.arch.startswith("sm_")
-            and kernel in (unit.launch.source.entry, None)
-            and hasattr(compiler, "ptx")
-        ):
+        if unit.arch.startswith("sm_") and hasattr(compiler, "ptx"):
             yield compiler.ptx(unit.launch, unit.known, unit.arch)
 
 

@@ -9,7 +9,7 @@ from kernelpool.errors import KernelpoolError
 from kernelpool.isa.targets import arch_of, known_arch
 
 
-def _architecture(target: str | None) -> str | None:
+def architecture(target: str | None) -> str | None:
     """A card stands for its architecture. A whole AMD target ID, such as `gfx942:xnack-`, is kept."""
     if not target:
         return None
@@ -29,5 +29,5 @@ def _architecture(target: str | None) -> str | None:
 
 TargetOption = Annotated[
     str | None,
-    typer.Option(callback=_architecture, help="The architecture or card, for a bundle or a pool kernel."),
+    typer.Option(callback=architecture, help="The architecture or card, for a bundle or a pool kernel."),
 ]

@@ -8,12 +8,14 @@ from typing import Any
 
 from kernelpool.build import Built, build
 from kernelpool.cli import _isa_inputs
+from kernelpool.cli._isa_options import architecture
 from kernelpool.cli._kernels import kernels_named
 from kernelpool.cli._output import note
 from kernelpool.errors import KernelpoolError
 from kernelpool.files import write_atomically
 from kernelpool.foreign import edit, links, proving, sources
 from kernelpool.foreign.edit import EDITED, ORIGINAL
+from kernelpool.isa import containers
 from kernelpool.manifest import Manifest, Source
 from kernelpool.problem import Problem
 from kernelpool.runtime import catalogue
@@ -29,12 +31,13 @@ def race(
     original: str, edited: Path, target: str | None, shapes: Sequence[str], enter_as: str | None
 ) -> list[dict[str, Any]]:
     """A row for each problem. The edit is entered only if both kernels pass on every one."""
-    manifest_path = edited.with_name(f"{enter_as}.kernel.yaml")
-    if enter_as and (manifest_path.exists() or not re.fullmatch(r"[\w+-]+", enter_as, re.ASCII)):
+    containers.require_file(edited)
+    manifest_path = edited.parent / f"{enter_as}.kernel.yaml"
+    if enter_as and (not re.fullmatch(r"[\w+-]+", enter_as, re.ASCII) or manifest_path.exists()):
         raise KernelpoolError(f"--enter needs a plain name that is new, and {manifest_path} will not do")
     own = sources.targets_of(sources.resolve(Source("", edited.name, ""), edited, {}, has_grid=True))
     target = target or next((name for name in own if name.startswith("gfx") and len(own) == 1), None)
-    kernel = _original(original, target)
+    kernel = _original(original, architecture(target))
     device = proving.device_for(kernel, target)
     built, problems = build(kernel, device.target.arch), proving.problems_for(kernel, device.target, shapes)
     rival = edit.with_edit(built, kernel, edited, device.target.arch, enter_as or EDITED)

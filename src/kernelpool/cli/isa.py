@@ -25,7 +25,7 @@ Binary = Annotated[
     str, typer.Argument(help="A code object, bundle, cubin, fatbin, .s or .ptx; or a pool kernel.")
 ]
 KernelOption = Annotated[str | None, typer.Option(help="Only the kernel with this in its name.")]
-LaunchOption = Annotated[str | None, typer.Option(help="Which launch of a pool kernel that has several.")]
+LaunchOption = Annotated[str | None, typer.Option(help="Which launch of a pool kernel, by name or number.")]
 
 
 @app.command(epilog="Example: kernelpool isa disasm gemm.co -o gemm.s")
@@ -203,10 +203,8 @@ def check_command(
         findings = with_lines(check(built, before), text, file, built)
     else:
         for each in _isa_inputs.launches(file, target, kernel):
-            built = codeobject.parse(each.image, file)
-            before = (
-                _isa_inputs.code_object(original, built.target_id, each.entry or kernel) if original else None
-            )
+            built, launch = codeobject.parse(each.image, file), kernel or each.entry
+            before = _isa_inputs.code_object(original, built.target_id, launch) if original else None
             findings += check(built, before)
     if as_json:
         print_json([asdict(finding) for finding in findings])
@@ -250,10 +248,7 @@ def _write(output: Path, content: bytes, *inputs: Path) -> None:
         raise KernelpoolError(f"{output} is an input, and is never overwritten; choose another name")
     if not output.parent.is_dir():
         raise KernelpoolError(f"{output}: there is no folder {output.parent}")
-    if output.exists() and not output.is_file():  # such as /dev/stdout, which must not be replaced
-        output.write_bytes(content)
-    else:
-        write_atomically(output, content)
+    write_atomically(output, content)
 
 
 def _print_counts(outcomes: list["Outcome"]) -> None:

@@ -33,13 +33,20 @@ def compare(old: list[Listing], new: list[Listing]) -> list[Difference]:
     """Kernels are paired by name, unless each side has only one."""
     if len(old) == len(new) == 1:
         return [_compare(old[0], new[0])]
-    before, after = ({kernel.name: kernel for kernel in side} for side in (old, new))
+    before, after = _by_name(old), _by_name(new)
     return [
-        _compare(before[name], after[name])
-        if name in before and name in after
-        else Difference(name if name in before else None, name if name in after else None, [], {})
+        _compare(a, b) if a and b else Difference(name if a else None, name if b else None, [], {})
         for name in before | after
+        for a, b in itertools.zip_longest(before.get(name, ()), after.get(name, ()))
     ]
+
+
+def _by_name(kernels: list[Listing]) -> dict[str, list[Listing]]:
+    """The launches of a pool kernel may share a name."""
+    named: dict[str, list[Listing]] = {}
+    for kernel in kernels:
+        named.setdefault(kernel.name, []).append(kernel)
+    return named
 
 
 def _compare(old: Listing, new: Listing) -> Difference:
