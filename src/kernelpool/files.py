@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import shutil
 import time
 import uuid
 import warnings
 from pathlib import Path
 
 from kernelpool.errors import KernelpoolError, KernelpoolWarning
+
+_MARKED_BYTES = 4096
 
 
 def refuse_newer(
@@ -18,17 +21,36 @@ def refuse_newer(
         raise error(f"{place} has format {version}, from a newer kernelpool; this one reads {newest}")
 
 
+def require_room(path: Path, kind: str, mark: bytes) -> None:
+    """Refuse, before any work is done, an output that cannot be written or that holds something else.
+
+    A file of this `kind` has the lower-case `mark` near its start.
+    """
+    if path.is_dir():
+        raise KernelpoolError(f"{path} is a folder, and the {kind} needs a file's name")
+    if _is_stream(path):
+        return
+    if not os.access(folder := Path(os.path.realpath(path)).parent, os.W_OK) or not folder.is_dir():
+        raise KernelpoolError(f"{path} cannot be written: its folder is missing or read-only")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if mark not in file.read(_MARKED_BYTES).lower():
+                raise KernelpoolError(f"{path} exists and is not a {kind}, so it is not replaced")
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the whole new one, whoever else is writing it. A link stays a link."""
-    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+    """Readers see the old file or the whole new one, whoever else is writing it. Links and modes are kept."""
+    if _is_stream(path):
         path.write_bytes(content)
         return
     real = Path(os.path.realpath(path))
-    draft = real.with_name(f".{real.name}.{uuid.uuid4().hex}")
+    draft = real.with_name(f".{uuid.uuid4().hex}")
     try:
         draft.write_bytes(content)
+        with contextlib.suppress(OSError):  # there is no old file, or the file system has no modes
+            shutil.copymode(real, draft)
         draft.replace(real)
-    except OSError as error:  # which names the draft
+    except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         with contextlib.suppress(OSError):
@@ -44,3 +66,8 @@ def set_aside(path: Path, cause: object) -> None:
     except OSError:  # read-only, or another process moved it first
         fate = "ignored"
     warnings.warn(f"{path} is damaged ({cause}) and was {fate}", KernelpoolWarning, stacklevel=2)
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as a pipe or /dev/stdout, which must be written to and never replaced."""
+    return path.exists() and not path.is_file()

@@ -46,6 +46,7 @@ _TRUTH = {
     "0": False,
     "0.0": False,
 }
+_COMMA_BETWEEN_PAIRS = re.compile(r",(?= ?[a-z])")  # and not the one in 4,096
 
 
 class ProblemError(KernelpoolError, ValueError):
@@ -66,14 +67,13 @@ class Problem:
     choices: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # the words that each text field may hold
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.name in self.choices and value not in self.choices[field.name]:
-                allowed = ", ".join(filter(None, self.choices[field.name]))
-                raise ProblemError(f"{field.name} is {value!r}, and {self.op} takes {allowed}")
-            least = min(field.default, 1) if isinstance(field.default, int) else 1
-            if field.type is int and value < least:
-                raise ProblemError(f"{field.name} is {value}, and must be at least {least}")
+        for name, words in self.choices.items():
+            if (value := getattr(self, name)) not in words:
+                allowed = ", ".join(filter(None, words))
+                raise ProblemError(f"{name} is {value!r}, and {self.op} takes {allowed}")
+        for name, least in _least_sizes(type(self)).items():
+            if (value := getattr(self, name)) < least:
+                raise ProblemError(f"{name} is {value}, and must be at least {least}")
 
     def require(self, holds: bool, rule: str) -> None:
         if not holds:
@@ -99,7 +99,7 @@ class Problem:
 
     @property
     def values(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: getattr(self, name) for name in _fields(type(self))}
 
     @property
     def sizes(self) -> str:
@@ -108,9 +108,9 @@ class Problem:
 
     def text_without(self, left_out: str) -> str:
         return " ".join(
-            f"{field.name}={int(value) if field.type is bool else value}"
-            for field in dataclasses.fields(self)
-            if (value := getattr(self, field.name)) != field.default and field.name != left_out
+            f"{name}={int(value) if field.type is bool else value}"
+            for name, field in _fields(type(self)).items()
+            if (value := getattr(self, name)) != field.default and name != left_out
         )
 
     def __str__(self) -> str:
@@ -119,7 +119,7 @@ class Problem:
     @classmethod
     def from_cells(cls, cells: Mapping[str, str]) -> Self:
         """The problem that text cells describe, by field name. An empty cell means the default."""
-        fields = {field.name: field for field in dataclasses.fields(cls)}
+        fields = _fields(cls)
         if unknown := [name for name in cells if name not in fields]:
             raise ProblemError(f"{cls.op} has no {unknown[0]!r}; it has {', '.join(fields)}")
         given = {name: parse_cell(name, text, fields[name].type) for name, text in cells.items() if text}
@@ -129,6 +129,19 @@ class Problem:
         return cls(**given)
 
 
+@functools.cache
+def _fields(kind: type[Problem]) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(kind)}
+
+
+@functools.cache
+def _least_sizes(kind: type[Problem]) -> dict[str, int]:
+    """A size is positive, unless its default is not."""
+    sizes = (field for field in dataclasses.fields(kind) if field.type is int)
+    return {size.name: min(size.default, 1) if isinstance(size.default, int) else 1 for size in sizes}
+
+
+@functools.lru_cache(maxsize=1 << 14)  # a long list has few distinct cells
 def parse_cell(name: str, text: str, kind: object) -> Any:
     word = text.strip().lower()
     if kind is bool:
@@ -174,7 +187,8 @@ def op_stem(op: str) -> str:
 
 def parse_problem(op: str, sizes: str) -> Problem:
     cells: dict[str, str] = {}
-    for pair in "=".join(part.strip() for part in sizes.lower().split("=")).split():
+    spaced = _COMMA_BETWEEN_PAIRS.sub(" ", sizes.lower())
+    for pair in "=".join(map(str.strip, spaced.split("="))).split():
         name, _, value = pair.partition("=")
         if not value or name in cells:
             raise ProblemError(f"{pair!r} is not a new name=value pair, such as m=16")

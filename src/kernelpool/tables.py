@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ SEPARATORS = ",;\t|"
 MOST_LINES_ABOVE_HEADER = 100
 MOST_LINE_CHARACTERS = 1 << 20
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,10 @@ def find_header(path: Path, lines: Iterable[str], is_header: Callable[[Set[str]]
     for number, line in enumerate(itertools.islice(lines, MOST_LINES_ABOVE_HEADER), start=1):
         for separator in SEPARATORS:
             try:
-                columns = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             except csv.Error:
                 continue
-            if not is_header(set(columns)):
+            if not is_header(set(columns := list(map(_name, cells)))):
                 continue
             named = [name for name in columns if name]
             if len(set(named)) < len(named):
@@ -74,20 +76,25 @@ def find_header(path: Path, lines: Iterable[str], is_header: Callable[[Set[str]]
 
 
 def read_rows(path: Path, header: Header, lines_below: Iterable[str]) -> Iterator[Row]:
-    columns = header.columns
+    columns, name = header.columns, str(path)
     reader = csv.reader(lines_below, delimiter=header.separator, skipinitialspace=True)
     try:
         for raw in reader:
-            cells = [_unquote(cell.strip()) for cell in raw]
-            if not any(cells) or _is_comment(cells):
+            cells = list(map(str.strip, raw))
+            if "'" in "".join(cells):
+                cells = list(map(_unquote, cells))
+            if not any(cells) or _is_remark(cells):
                 continue
-            if _names(cells[:1]) == columns[:1] and _names(cells) == columns:  # files joined end to end
+            if (
+                _name(cells[0]) == columns[0] and list(map(_name, cells)) == columns
+            ):  # files joined end to end
                 continue
-            place = f"{path}:{header.line + reader.line_num}"
+            place = f"{name}:{header.line + reader.line_num}"
             if any(cells[len(columns) :]):
                 raise KernelpoolError(f"{place}: {len(cells)} cells under {len(columns)} columns")
-            padded = itertools.chain(cells, itertools.repeat(""))
-            yield Row(place, {name: cell for name, cell in zip(columns, padded, strict=False) if name})
+            named = dict(itertools.zip_longest(columns, cells[: len(columns)], fillvalue=""))
+            named.pop("", None)
+            yield Row(place, named)
     except csv.Error as error:
         raise KernelpoolError(f"{path}:{header.line + reader.line_num}: {error}") from None
 
@@ -104,13 +111,30 @@ def format_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> st
     return text.getvalue()
 
 
-def _is_comment(cells: Sequence[str]) -> bool:
-    is_spreadsheet_error = any(cells[1:]) and re.fullmatch(r"#+|#[A-Z/0]+[!?]?", cells[0])
-    return cells[0].startswith("#") and not is_spreadsheet_error
+def parse_time(name: str, text: str) -> float:
+    """With a decimal point or a decimal comma. An empty cell is 0."""
+    try:
+        value = float(text.replace(",", ".") or 0)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise KernelpoolError(f"{name} is {text!r}, not a time")
+    if _THOUSANDS.fullmatch(text):
+        raise KernelpoolError(
+            f"{name} is {text!r}, which may be thousands or a fraction; write it with no comma"
+        )
+    return value
 
 
-def _names(cells: Sequence[str]) -> list[str]:
-    return ["_".join(cell.lstrip("\ufeff").lower().split()) for cell in cells]
+def _is_remark(cells: Sequence[str]) -> bool:
+    """A comment or a row of totals. A spreadsheet's error, such as #REF!, is data that has gone wrong."""
+    if not cells[0].startswith("#"):
+        return cells[0].lower() == "total"
+    return not (any(cells[1:]) and re.fullmatch(r"#+|#[A-Z/0]+[!?]?", cells[0]))
+
+
+def _name(cell: str) -> str:
+    return "_".join(cell.lstrip("\ufeff").lower().split())
 
 
 def _unquote(cell: str) -> str:

@@ -27,7 +27,7 @@ def test_a_failing_step_is_reported_and_the_later_ones_still_run(command, tmp_pa
 
 def test_bad_paths_are_refused_before_anything_runs(command, tmp_path):
     output = tmp_path / "report.json"
-    assert "--output" in command("report", "-o", tmp_path, fails=True).stderr
+    assert "is a folder" in command("report", "-o", tmp_path, fails=True).stderr
     assert "--tests" in command("report", "-o", output, "--tests", tmp_path / "none", fails=True).stderr
     assert "none.csv" in command("report", tmp_path / "none.csv", "-o", output, fails=True).stderr
     assert not output.exists()

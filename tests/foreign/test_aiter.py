@@ -79,7 +79,7 @@ def test_an_installed_package_competes_as_callables(monkeypatch, folder):
 
 @needs_aiter
 def test_a_bf16_folder_serves_gemm(cli):
-    assert "22 were entered" in cli("kernel", "add", HSA / "gfx942" / "bf16gemm")
+    assert "Entered 22" in cli("kernel", "add", HSA / "gfx942" / "bf16gemm")
     x, w, bias = (torch.randint(-2, 3, shape).bfloat16() for shape in ((45, 256), (128, 256), (128,)))
     with kp.emulate("gfx942"), kp.force("aiter_asm"):
         for weight in (w, pack_weight(w, "shuffled")):
@@ -88,7 +88,7 @@ def test_a_bf16_folder_serves_gemm(cli):
 
 @needs_aiter
 def test_an_mxfp4_folder_serves_gemm_a4w4(cli):
-    assert "35 were entered" in cli("kernel", "add", HSA / "gfx950" / "f4gemm")
+    assert "Entered 35" in cli("kernel", "add", HSA / "gfx950" / "f4gemm")
     (x, x_scale), (w, w_scale) = (kp.quantize(torch.randn(rows, 512), "mxfp4") for rows in (45, 256))
     with kp.emulate("gfx950"), kp.force("aiter_asm"):
         out = kp.gemm_a4w4(

@@ -80,6 +80,14 @@ def test_a_block_is_written_from_a_tensile_test_and_the_kernel_passes(cli):
     assert "b=2" in printed and "k=2 " in printed and "k=1 " not in printed
 
 
+def test_a_source_keeps_its_windows_line_ends(cli):
+    write_source(compiled())
+    Path("k.s").write_text(Path("k.s").read_text(), newline="\r\n")
+    tensile_test(PLAIN, "TilesX TilesY Batch")
+    assert "gemm.k" in cli("kernel", "add", "k.s", "--tensile", "test.yaml")
+    assert b"\n" not in Path("k.s").read_bytes().replace(b"\r\n", b"")
+
+
 def test_split_k_goes_through_the_workspace(cli):
     write_source(compiled(SPLIT_K=1))
     tensile_test(

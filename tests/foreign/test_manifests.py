@@ -138,6 +138,35 @@ def test_strict_fails_on_a_missing_origin(cli, edit):
     cli("kernel", "validate", "--strict", "dots.s", fails=True)
 
 
+def test_validating_for_a_target_never_passes_having_built_nothing(cli, edit):
+    assert "nothing was checked" in cli("kernel", "validate", "dots.s", "--target", "sm_90", fails=True)
+    assert "no AMD target" in cli("kernel", "validate", "dots.s", "--target", "MI30", fails=True)
+    report = json.loads(cli("kernel", "validate", "dots.s", "dots.ptx", "--target", "MI300X", "--json"))
+    assert (report["sound"], report["skipped"]) == (["gemm.assembly_dots"], ["gemm.ptx_dots"])
+    edit("dots.s", "padding: 8", "padding: 4")
+    for target in ("MI300X", "gfx950,gfx942"):
+        assert "at byte 28" in cli("kernel", "validate", "dots.s", "--target", target, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "advice"),
+    [
+        ('"cdiv(n, 64)"', "cdiv(n, 64)", "quote one that has a comma"),
+        ('"cdiv(n, 64)"', "n / 64", "divide with //"),
+        ("kernelpool: 1", 'kernelpool: "1"', "starts with `kernelpool: 1`"),
+    ],
+)
+def test_a_slip_gets_advice(edit, old, new, advice):
+    edit("dots.s", old, new)
+    with pytest.raises(KernelpoolError, match=advice):
+        kp.register("dots.s")
+
+
+def test_a_comment_needs_no_space_after_its_mark(edit):
+    edit("dots.s", "\n; ", "\n;")
+    assert kp.register("dots.s") == ["gemm.assembly_dots"]
+
+
 def test_parameters_multiply_and_conditions_prune_them(edit):
     edit("gemv.cu", "[m == 1,", "[m == 1, ROWS * THREADS != 512,")
     combinations = [name.partition(":")[2] for name in kp.register("gemv.cu")]

@@ -18,7 +18,7 @@ from kernelpool.ops.dense_forms import FORMS
 from kernelpool.pack.c.export import HEADER, SOURCE, export
 from kernelpool.pack.c.expressions import Scope, string_of
 from kernelpool.pack.c.problems import Interface
-from kernelpool.pack.contents import coverage
+from kernelpool.pack.coverage import coverage
 from kernelpool.problem import DTYPE_BYTES, ProblemError, parse_problem, problem_types
 from kernelpool.runtime import catalogue
 from kernelpool.runtime.op import op_named

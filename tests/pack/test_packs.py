@@ -12,7 +12,8 @@ from kernelpool.errors import KernelpoolError, KernelpoolWarning
 from kernelpool.manifest import Manifest
 from kernelpool.ops.general_problems import GENERAL
 from kernelpool.pack import PackError, selection, verify, writer
-from kernelpool.pack.contents import coverage, groups
+from kernelpool.pack.contents import groups
+from kernelpool.pack.coverage import coverage
 from kernelpool.pack.targets import wanted_targets
 from kernelpool.problem import parse_problem, problem_types
 from kernelpool.runtime import catalogue, packs
@@ -151,6 +152,15 @@ def test_a_bare_architecture_takes_the_winners_of_every_sku(hollow_pack, tmp_pat
     assert [g.winners for g in groups(Archive(hollow_pack(tmp_path / "one", "MI300A", [], won, ops=())))] == [
         1
     ]
+
+
+def test_a_listed_shape_takes_the_nearest_larger_of_many_winners():
+    won = [
+        winner_of(dataclasses.replace(LISTED, t=t), MI300X, 2 + (t == 1240)) for t in range(1000, 1500, 10)
+    ]
+    (draft,) = selection.select(wanted_targets(["MI300X"]), [LISTED, won[3].problem], won, ops=()).values()
+    assert draft.rows[LISTED, MI300X].kernels[0] == won[24].kernel != won[23].kernel
+    assert sum(row.is_winner for row in draft.rows.values()) == len(won)
 
 
 def test_a_callable_winner_has_its_best_binary_beside_it(hollow_pack, tmp_path):

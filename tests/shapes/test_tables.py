@@ -7,7 +7,7 @@ import pytest
 
 from kernelpool.errors import KernelpoolError
 from kernelpool.shapes import format_problems, read_problems
-from kernelpool.tables import format_table, read_table
+from kernelpool.tables import format_table, parse_time, read_table
 
 BF16 = (
     "M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle\n"
@@ -25,6 +25,7 @@ HABITS = {
     "padded cells": lambda text: text.replace(",", "  , "),
     "blank rows": lambda text: text.replace("\n", "\n\n,,,,,,,\n"),
     "a title": lambda text: "Shapes for Zoë, final\n\n" + text,
+    "a row of totals": lambda text: text + "Total,384,3392,,,,,\n",
     "upper case": str.upper,
     "semicolons": lambda text: text.replace(",", ";"),
     "tabs": lambda text: text.replace(",", "\t"),
@@ -148,6 +149,25 @@ def test_a_scheme_we_lack_is_named_and_counted(read):
 def test_what_is_no_shape_source_is_refused(read, content, cause):
     with pytest.raises(KernelpoolError, match=cause):
         read(content)
+
+
+def test_a_time_may_have_a_decimal_comma_unless_that_could_be_thousands():
+    assert [parse_time("us", text) for text in ("1.5", "1,5", "0,125", "")] == [1.5, 1.5, 0.125, 0]
+    for text in ("1,250", "1,250.5", "nan", "-1"):
+        with pytest.raises(KernelpoolError, match=f"us is '{text}'"):
+            parse_time("us", text)
+
+
+def test_sizes_may_be_divided_by_commas(read, texts):
+    assert texts('op,sizes\ngemm,"m=1,n=2, k=3"') == ["gemm m=1 n=2 k=3"]
+    with pytest.raises(KernelpoolError, match="k is '4,096'"):
+        read('op,sizes\ngemm,"m=1 n=2 k=4,096"')
+
+
+@pytest.mark.parametrize(("name", "advice"), [("Qwen/Qwen3-8B", "mean qwen3-8b"), (".", "no config.json")])
+def test_a_name_that_is_no_source_gets_advice(name, advice):
+    with pytest.raises(KernelpoolError, match=advice):
+        read_problems([name])
 
 
 def test_exported_text_stays_text_and_reads_back(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 from kernelpool.bench.measure import Measurement
 from kernelpool.errors import KernelpoolError
 from kernelpool.problem import Problem, parse_problem
-from kernelpool.tables import read_table
+from kernelpool.tables import parse_time, read_table
 
 _COLUMNS = ("op", "sizes", "best_peer", "best_peer_us", "torch_peer", "torch_us")
 
@@ -28,8 +28,9 @@ def read_listed(path: Path) -> dict[Problem, Listed]:
     listed = {}
     for row in read_table(path, lambda columns: columns >= set(_COLUMNS), ", ".join(_COLUMNS)):
         op, sizes, best, best_us, peer, peer_us = (row.cells[name] for name in _COLUMNS)
-        try:
-            listed[parse_problem(op, sizes)] = Listed(best, float(best_us), peer, float(peer_us))
-        except (KernelpoolError, ValueError) as error:
-            raise KernelpoolError(f"{row.place}: {error}") from None
+        with row.naming_errors():
+            times = parse_time("best_peer_us", best_us), parse_time("torch_us", peer_us)
+            if not all(times):
+                raise KernelpoolError("best_peer_us and torch_us must both be above 0")
+            listed[parse_problem(op, sizes)] = Listed(best, times[0], peer, times[1])
     return listed

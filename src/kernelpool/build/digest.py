@@ -12,6 +12,7 @@ from typing import Any
 from kernelpool.build import python_source
 from kernelpool.build.languages import language
 from kernelpool.manifest import CallableKernel, Kernel, Prebuilt, Source
+from kernelpool.manifest.codec import changed_fields
 
 
 def digest(kernel: Kernel) -> str:
@@ -23,14 +24,14 @@ def hash_of(value: object) -> str:
 
 
 def _plain(value: Any) -> object:
+    if isinstance(value, str):  # most of a manifest is
+        return value
     if isinstance(value, Source):
         return [language(value.language).fingerprint(value), value.entry, value.constants, value.options]
     if isinstance(value, CallableKernel):
         return [value.name, value.requires, _function_text(value.function)]
     if dataclasses.is_dataclass(value):
-        # Fields at their default are left out, so that a new field makes no stored winner stale.
-        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {field.name: _plain(item) for field, item in fields if item != field.default}
+        return {name: _plain(item) for name, item in changed_fields(value).items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 

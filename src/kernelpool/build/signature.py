@@ -21,6 +21,18 @@ def kernel_of(image: bytes, entry: str) -> cubin.Kernel | codeobject.Kernel:
     return kernels[entry]
 
 
+def own_arguments(kernel: cubin.Kernel | codeobject.Kernel) -> list[codeobject.Argument]:
+    """Without those that AMD's runtime appends."""
+    return [arg for arg in kernel.args if not arg.kind.startswith("hidden_")]
+
+
+def required_block(kernel: cubin.Kernel | codeobject.Kernel) -> tuple[int, ...] | None:
+    """The one block that it was compiled for, where the binary says."""
+    if isinstance(kernel, cubin.Kernel):
+        return kernel.required_block
+    declared = kernel.metadata.get(".reqd_workgroup_size")
+    return tuple(declared) if isinstance(declared, list) else None
+
+
 def parameters_of(image: bytes, entry: str) -> list[Parameter]:
-    own = (arg for arg in kernel_of(image, entry).args if not arg.kind.startswith("hidden_"))
-    return [Parameter(arg.offset, arg.size, arg.name or "") for arg in own]
+    return [Parameter(arg.offset, arg.size, arg.name or "") for arg in own_arguments(kernel_of(image, entry))]

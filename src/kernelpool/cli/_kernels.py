@@ -32,4 +32,15 @@ def kernels_named(name: str) -> list[Kernel]:
             )
         return found
     entered = (kernel for op in problem_types() for kernel in catalogue.foreign(op))
-    return [kernel for kernel in entered if catalogue.is_named(kernel, name)] or [catalogue.find(name)]
+    if found := [kernel for kernel in entered if catalogue.is_named(kernel, name)]:
+        return found
+    try:
+        return [catalogue.find(name)]
+    except KernelpoolError as error:
+        is_family = ":" not in name and catalogue.ops_with(name)
+        advice = (
+            "it is a family, so add its parameters, as `tune` prints them"
+            if is_family
+            else "see `kernelpool kernel list`"
+        )
+        raise KernelpoolError(f"{error}; {advice}") from None

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, TypeVar
 
 import typer
@@ -21,6 +21,12 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_rows(rows: Sequence[Mapping[str, object]]) -> None:
+    """A table with the rows' keys for its columns, or nothing."""
+    if rows:
+        print_table(list(rows[0]), (list(row.values()) for row in rows))
 
 
 def note(message: str) -> None:

@@ -58,7 +58,7 @@ def read(
 ) -> list[Problem]:
     if not files:
         raise KernelpoolError("name a shape file, or a bundled list (see kernelpool shapes --list)")
-    counts = None if tokens is None else [parse_cell("--tokens", count, int) for count in tokens.split(",")]
+    counts = [parse_cell("--tokens", count, int) for count in (tokens or "").split(",") if count.strip()]
     found = read_problems(files, op=op, tp=tp, quant=quant, tokens=counts)
     for cause, count in found.skipped.items():
         note(f"skipped {count}, the first at {found.first_skipped[cause]}: {cause}")

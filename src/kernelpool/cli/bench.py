@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from kernelpool.cli import _shapes as sh
-from kernelpool.cli._output import JsonFlag, note, print_json, print_table, progress
-from kernelpool.errors import KernelpoolError
+from kernelpool.cli._output import JsonFlag, note, print_json, print_rows, progress
+from kernelpool.files import require_room
 
 app = typer.Typer()
 
@@ -38,8 +38,8 @@ def bench(
     device = best_devices()[0]
     problems = sh.load(files, op, tp, quant, tokens, target=device.target)
     others, rows, measurements = read_listed(listed) if listed else {}, [], []
-    if html and (html.is_dir() or not html.parent.is_dir()):
-        raise KernelpoolError(f"--html: {html} is not a file in a folder that exists")
+    if html:
+        require_room(html, "web page", b"<html")
     note(f"Timing on {device.target}, in microseconds.")
     for problem in progress(problems, len(problems), "Timing"):
         measurements.append(found := measure(problem, device, mode))
@@ -48,23 +48,20 @@ def bench(
             "sizes": problem.sizes,
             "us": found.us,
             "floor_us": found.floor_us,
-        }
-        row |= {
             "peer": found.best_peer,
             "peer_us": min(found.peers.values(), default=None),
             "speed_up": found.speed_up,
         }
         if listed:
             row["over_listed"] = others[problem].best_us(found) / found.us if problem in others else None
-        rows.append(
-            {**row, "kernel": found.kernel, "peers": found.peers, "peer_failures": found.peer_failures}
-        )
+        rows.append(row | {"kernel": found.kernel})
     if html:
         write_page(html, measurements, device, mode)
     if as_json:
+        for row, found in zip(rows, measurements, strict=True):
+            row |= {"peers": found.peers, "peer_failures": found.peer_failures}
         return print_json({"target": str(device.target), "mode": mode, "rows": rows})
-    columns = list(rows[0])[:-2]
-    print_table(columns, ([row[column] for column in columns] for row in rows))
+    print_rows(rows)
     for column in ("speed_up", "over_listed"):
         if ratios := [row[column] for row in rows if row.get(column)]:
             print(

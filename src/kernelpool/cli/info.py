@@ -2,10 +2,11 @@
 
 import platform
 import shutil
-from importlib import import_module, metadata, util
+from importlib import import_module, util
 
 import typer
 
+from kernelpool import __version__
 from kernelpool.cli._output import JsonFlag, print_json, print_table
 from kernelpool.home import home
 
@@ -22,9 +23,7 @@ def info(as_json: JsonFlag = False) -> None:
 
     facts = {
         **{str(d.place): f"{d.target}" + f", e4m3 as {d.target.fp8}" * d.is_gpu for d in best_devices()},
-        "kernelpool": next(
-            (found.version for found in metadata.distributions(name="kernelpool")), "from source"
-        ),
+        "kernelpool": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,

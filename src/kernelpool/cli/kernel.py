@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kernelpool.cli._kernels import Device, Shapes, kernels_named
-from kernelpool.cli._output import JsonFlag, note, print_json, print_table
+from kernelpool.cli._output import JsonFlag, note, print_json, print_rows, print_table
 from kernelpool.errors import KernelpoolError
 from kernelpool.files import write_atomically
 
@@ -37,7 +37,7 @@ def add(
     ] = False,
 ) -> None:
     """Validate and enter described kernels, or draft the manifest of a kernel that has none."""
-    from kernelpool.foreign import discovery, edit, files, links, validate
+    from kernelpool.foreign import edit, files
     from kernelpool.foreign.hipblaslt import load
     from kernelpool.foreign.hipblaslt.writer import with_config
 
@@ -46,30 +46,14 @@ def add(
         load(path, content)  # what cannot be launched is not written
         if dry_run:
             return print(block, end="")
-        write_atomically(path.resolve(), content.encode(errors="surrogateescape"))
+        write_atomically(path, content.encode(errors="surrogateescape"))
     elif not path.is_dir() and not files.load(path, is_named=True):
         manifest = edit.manifest_beside(path)
         provenance = {"origin": origin, "repository": repository, "version": version}
         if not (manifest.exists() or _draft(path, manifest, op, entry, dry_run, provenance)):
             return None
         path = manifest
-    report = validate.validate([path])
-    others = discovery.discover().places
-    clashes = {
-        name: others[name] for name, place in report.found.places.items() if others.get(name, place) != place
-    }
-    errors = report.errors + [
-        f"{path}: the name {name} is taken by {place}" for name, place in clashes.items()
-    ]
-    sound = [name for name in report.sound if name not in clashes]
-    if not sound or (errors and not path.is_dir()):
-        raise KernelpoolError("\n".join([*errors, "nothing was entered"]))
-    for error in errors:
-        note(error)
-    if not dry_run:
-        links.link(path)
-    print("\n".join(sound))
-    note(f"{len(sound)} {'would be' if dry_run else 'were'} entered; `kernelpool kernel run` tries them.")
+    _enter(path, dry_run)
 
 
 @app.command(epilog="Example: kernelpool kernel remove gemv.kernel.yaml")
@@ -92,24 +76,18 @@ def validate_command(
 ) -> None:
     """Build each kernel and check its description against the binary. It needs no GPU."""
     from kernelpool.foreign.validate import validate
+    from kernelpool.pack.targets import archs_named
 
-    report = validate(paths, target or ())
+    report = validate(paths, archs_named(target or ()))
     if as_json:
-        print_json({"sound": report.sound, "errors": report.errors, "warnings": report.warnings})
+        print_json({part: getattr(report, part) for part in ("sound", "skipped", "errors", "warnings")})
     else:
+        for kind, messages in (("error", report.errors), ("warning", report.warnings)):
+            for message in messages:
+                print(f"{kind}: {message}")
         counts = f"errors: {len(report.errors)}, warnings: {len(report.warnings)}"
-        lines = [
-            *(f"error: {each}" for each in report.errors),
-            *(f"warning: {each}" for each in report.warnings),
-        ]
-        print(
-            "\n".join(
-                [
-                    *lines,
-                    f"sound kernels: {len(report.sound)}, {counts}",
-                ]
-            )
-        )
+        skipped = f", for other targets: {len(report.skipped)}" if report.skipped else ""
+        print(f"sound kernels: {len(report.sound)}, {counts}{skipped}")
     raise typer.Exit(bool(report.errors or (strict and report.warnings)))
 
 
@@ -127,10 +105,8 @@ def list_command(
 
     found, rows = discover(), []
     for name in [problem_type(op).op] if op else sorted(problem_types()):
-        rows += [
-            (f"{name}.{family}", BUILT_IN, "", "", "")
-            for family in ({} if foreign else catalogue.families(name))
-        ]
+        families = () if foreign else catalogue.families(name)
+        rows += [(f"{name}.{family}", BUILT_IN, "", "", "") for family in families]
         own = (kernel for kernel in found.kernels.values() if kernel.op == name)
         rows += [
             (each.name, each.origin, each.version, each.repository, found.places[each.name]) for each in own
@@ -200,6 +176,26 @@ def _draft(
     return TODO not in text
 
 
+def _enter(path: Path, dry_run: bool) -> None:
+    """A file is entered only if all of it is sound; a folder, if any of it is."""
+    from kernelpool.foreign import discovery, links, validate
+
+    report, taken = validate.validate([path]), discovery.discover().places
+    clashes = [name for name, place in report.found.places.items() if taken.get(name, place) != place]
+    errors = [*report.errors, *(f"{path}: the name {name} is taken by {taken[name]}" for name in clashes)]
+    sound = sorted(set(report.sound) - set(clashes))
+    if not sound or (errors and not path.is_dir()):
+        raise KernelpoolError("\n".join([*errors, "nothing was entered"]))
+    for error in errors:
+        note(error)
+    print(*sound, sep="\n")
+    if dry_run:
+        note(f"{len(sound)} would be entered.")
+    else:
+        links.link(path)
+        note(f"Entered {len(sound)}; `kernelpool kernel run` tries them.")
+
+
 def _gated(
     kernel: "Kernel", target: str | None, shapes: list[str], with_arguments: bool
 ) -> list[dict[str, Any]]:
@@ -235,4 +231,4 @@ def _print_trials(rows: list[dict[str, Any]]) -> None:
         print(f"  {row['verdict']:<7} {row['problem']}{': ' * bool(row['detail'])}{row['detail']}")
         for launch in row["launches"]:
             print(f"{launch['entry']}: grid {launch['grid']}, block {launch['block']}")
-            print_table(list(launch["arguments"][0]), (argument.values() for argument in launch["arguments"]))
+            print_rows(launch["arguments"])

@@ -1,15 +1,15 @@
 """`kernelpool pack`."""
 
-import dataclasses
-from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from kernelpool.cli import _shapes as sh
-from kernelpool.cli._output import JsonFlag, note, print_json, print_table, progress
+from kernelpool.cli._output import JsonFlag, note, print_json, print_rows, progress
 from kernelpool.errors import KernelpoolError
+from kernelpool.files import require_room, write_atomically
 
 app = typer.Typer(
     help="Kernels and winners built ahead of time.",
@@ -53,9 +53,10 @@ def build(
     from kernelpool.pack import selection, writer
     from kernelpool.pack.targets import wanted_targets
     from kernelpool.problem import problem_types
+    from kernelpool.store.archive import INDEX
 
     wanted, problems = wanted_targets(targets or ()), sh.load(files, op, tp, quant, tokens) if files else []
-    writer.require_room(output)
+    require_room(output, "pack", INDEX.encode())
     won = selection.stored_winners(None if stored else problems, wanted) if stored is not False else []
     ops = () if listed_ops else problem_types()
     if not (drafts := selection.select(wanted, problems, won, candidates=candidates, ops=ops, note=note)):
@@ -84,8 +85,8 @@ def list_contents(
             for name in table.names
         ]
     else:
-        rows = list(map(dataclasses.asdict, groups(archive)))
-    print_json(rows) if as_json else _print_rows(rows)
+        rows = list(map(asdict, groups(archive)))
+    (print_json if as_json else print_rows)(rows)
 
 
 @app.command(epilog="Example: kernelpool pack verify model.pack shapes.csv --run")
@@ -101,7 +102,7 @@ def verify(
     as_json: JsonFlag = False,
 ) -> None:
     """Check the checksums and each manifest against its binary, and say which of the shapes are covered."""
-    from kernelpool.pack.contents import coverage
+    from kernelpool.pack.coverage import coverage
     from kernelpool.pack.targets import targets_in
     from kernelpool.pack.verify import check, gate_all
     from kernelpool.store.archive import Archive
@@ -112,14 +113,11 @@ def verify(
     covers = [cover for target in chosen for cover in coverage(archive, problems, target)]
     gated = list(progress(gate_all(archive, chosen, problems), count, "Gating")) if run else []
     if as_json:
-        parts: dict[str, list[Any]] = {"coverage": covers, "gate": gated}
-        print_json(
-            {"kernels": count} | {name: list(map(dataclasses.asdict, rows)) for name, rows in parts.items()}
-        )
+        print_json({"kernels": count, "coverage": [*map(asdict, covers)], "gate": [*map(asdict, gated)]})
     else:
         print(f"{pack}: the checksums and the signatures of {count} kernels are right")
-        _print_rows([dataclasses.asdict(cover) for cover in covers])
-        _print_rows([dataclasses.asdict(result) for result in gated if result.verdict != "passed"])
+        print_rows([asdict(cover) for cover in covers])
+        print_rows([asdict(result) for result in gated if result.verdict != "passed"])
     passed = sum(result.verdict == "passed" for result in gated)
     if run:
         note(f"{passed} of {len(gated)} kernels passed the gate")
@@ -139,7 +137,6 @@ def export_c(
     ops: Annotated[list[str] | None, typer.Option("--op", metavar="OP", help="[default: all]")] = None,
 ) -> None:
     """Write kernelpool.h and kernelpool.c, which need only the CUDA or HIP driver."""
-    from kernelpool.files import write_atomically
     from kernelpool.pack.c.export import export
     from kernelpool.pack.verify import check
     from kernelpool.store.archive import Archive
@@ -150,8 +147,3 @@ def export_c(
     for name, text in files.items():
         write_atomically(output / name, text.encode())
         print(output / name)
-
-
-def _print_rows(rows: Sequence[dict[str, Any]]) -> None:
-    if rows:
-        print_table(list(rows[0]), (list(row.values()) for row in rows))

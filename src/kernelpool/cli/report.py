@@ -13,7 +13,7 @@ import typer
 from kernelpool.cli import _shapes as sh
 from kernelpool.cli._output import note
 from kernelpool.errors import KernelpoolError
-from kernelpool.files import write_atomically
+from kernelpool.files import require_room, write_atomically
 
 app = typer.Typer()
 
@@ -31,8 +31,7 @@ def report(
     ] = None,
 ) -> None:
     """Run the GPU tests, tune and time the suite or FILES, and write one file to send in. Nothing is sent."""
-    if output.is_dir() or not output.parent.is_dir():
-        raise KernelpoolError(f"--output: {output} is not a file in a folder that exists")
+    require_room(output, "report", b'"steps"')
     if tests and not tests.is_dir():
         raise KernelpoolError(f"--tests: {tests} is not a folder")
     sources = files or [Path("suite")]

@@ -1,13 +1,17 @@
 """`kernelpool winners`."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kernelpool.cli._output import JsonFlag, note, print_json, print_table, progress
+from kernelpool.cli._output import JsonFlag, note, print_json, print_rows, progress
 from kernelpool.errors import KernelpoolError
+from kernelpool.problem import Problem, problem_type
+from kernelpool.store import table, winners
+from kernelpool.store.winners import Winner
 
 app = typer.Typer(
     help="The store of winners.", epilog="Example: kernelpool winners list", no_args_is_help=True
@@ -58,14 +62,10 @@ def export(
     target: TargetFilter = "",
 ) -> None:
     """Write the winners as a sorted CSV table."""
-    from kernelpool.files import write_atomically
-    from kernelpool.store.table import format_winners
-
-    text = format_winners(_selected(op, target))
     if output:
-        write_atomically(output, text.encode())
+        table.export(output, _selected(op, target))
     else:
-        print(text, end="")
+        print(table.format_winners(_selected(op, target)), end="")
 
 
 @app.command("import", epilog="Example: kernelpool winners import winners.csv")
@@ -75,34 +75,27 @@ def import_winners(files: list[Path]) -> None:
     Where tables overlap, a row whose kernel is unchanged beats a stale one, and then the lowest time wins.
     That row replaces the store's. The files are only read.
     """
-    from kernelpool.store import winners
-    from kernelpool.store.table import merge, read_winners
-
-    rows = [winner for path in files for winner in read_winners(path)]
-    kept = merge(rows, _is_stale)
+    rows = [winner for path in files for winner in table.read_winners(path)]
+    # It needs torch, so it is asked only where rows conflict.
+    why_stale = functools.cache(_staleness)
+    kept = table.merge(rows, lambda winner: bool(why_stale(winner.kernel, winner.digest)))
     winners.record(kept)
     note(f"Imported {len(kept)} winners from {len(rows)} rows.")
 
 
-def _is_stale(winner: Any) -> bool:
-    from kernelpool.runtime.choose import staleness  # it imports torch, so only where rows conflict
+def _staleness(kernel: str, digest: str) -> str | None:
+    from kernelpool.runtime.choose import staleness
 
-    return bool(staleness(winner.kernel, winner.digest))
+    return staleness(kernel, digest)
 
 
-def _selected(op: str | None, target: str) -> list[Any]:
-    from kernelpool.problem import Problem, problem_type
-    from kernelpool.store import winners
-
+def _selected(op: str | None, target: str) -> list[Winner]:
     kind = problem_type(op) if op else Problem
-    return [
-        w
-        for w in winners.everything()
-        if isinstance(w.problem, kind) and target.lower() in str(w.target).lower()
-    ]
+    of_op = (winner for winner in winners.everything() if isinstance(winner.problem, kind))
+    return [winner for winner in of_op if target.lower() in str(winner.target).lower()]
 
 
-def _row(winner: Any) -> dict[str, Any]:
+def _row(winner: Winner) -> dict[str, Any]:
     where = {"target": str(winner.target), "op": winner.problem.op, "sizes": winner.problem.sizes}
     return {**where, "us": winner.us, "default_us": winner.default_us or None, "kernel": winner.kernel}
 
@@ -111,6 +104,8 @@ def _show(rows: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         print_json(rows)
     elif rows:
-        print_table(list(rows[0]), (list(row.values()) for row in rows))
+        print_rows(rows)
+    elif count := winners.database.count("winners"):
+        note(f"None of the {count} stored winners is for that op and target.")
     else:
         note("No winners are stored; `kernelpool tune` finds some.")

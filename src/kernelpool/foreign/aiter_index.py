@@ -3,11 +3,11 @@
 Only the launch without split-K is entered. The other adds into the output with floating-point atomics.
 """
 
-import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kernelpool.build.languages._native import UNREACHED_ATOMICS
+from kernelpool.build.native import UNREACHED_ATOMICS
+from kernelpool.build.signature import own_arguments
 from kernelpool.errors import KernelpoolError, ManifestError
 from kernelpool.foreign import conditions
 from kernelpool.foreign.aiter_package import ORIGIN, REPOSITORY
@@ -26,7 +26,7 @@ class _Family:
     op: str
     requires: tuple[str, ...]
     args: tuple[tuple[str, str, str], ...]  # name, type and value; a binary may stop short of the last ones
-    workspace: tuple[Workspace, ...] = field(default=())
+    workspace: tuple[Workspace, ...] = ()
 
 
 def _ints(**values: str | int) -> tuple[tuple[str, str, str], ...]:
@@ -101,9 +101,8 @@ _FAMILIES = {
 
 def load(index: Path) -> list[Kernel]:
     """No kernels for a CSV that is not one of these indexes."""
-    if not (
-        family := next((each for start, each in _FAMILIES.items() if index.name.startswith(start)), None)
-    ):
+    family = next((each for start, each in _FAMILIES.items() if index.name.startswith(start)), None)
+    if not family:
         return []
     kernels: list[Kernel] = []
     faults = []
@@ -122,32 +121,21 @@ def _kernel(index: Path, family: _Family, row: Row) -> Manifest:
     tile = [cells.get(name, "") for name in ("tilem", "tilen")]
     if not all(size.isdecimal() and len(size) < 6 and int(size) for size in tile):
         raise ManifestError("the tile's sizes are missing")
+    rows, columns = map(int, tile)
     path = (index.parent / cells["coname"]).resolve()
     code = codeobject.parse(containers.read_file(path), str(path))
     if not (kernel := code.kernels.get(cells["knlname"])):
         raise ManifestError(f"{path} has no kernel {cells['knlname']}")
-    size = max(
-        (arg.offset + arg.size for arg in kernel.args if not arg.kind.startswith("hidden_")), default=0
-    )
-    args = [Arg(*arg) for arg in itertools.islice(family.args, size // _SLOT)]
-    paddings = [_SLOT - size_of(arg) for arg in args[:-1]] + [
-        size - _SLOT * (len(args) - 1) - size_of(arg) for arg in args[-1:]
-    ]
-    args = [Arg(arg.name, arg.type, arg.value, padding) for arg, padding in zip(args, paddings, strict=True)]
-
-    requires = [f"arch == {code.arch!r}", *family.requires, f"n % {int(tile[1])} == 0"]
+    args = _slots(family, kernel)
+    requires = [f"arch == {code.arch!r}", *family.requires, f"n % {columns} == 0"]
     requires += ["w_layout == 'shuffled'"] if cells.get("bpreshuffle") == "1" else []
     # The `clean` kernels write fp32 only by way of their semaphore and atomics.
     is_narrow = path.stem.startswith("bf16gemm_bf16") or path.stem.endswith("_clean")
     requires += ["out.dtype == 'bf16'"] if is_narrow else []
-    requires += [f"m % {int(tile[0])} == 0"] if "noBpreShuffle" in path.name else []  # it bounds no store
+    requires += [f"m % {rows} == 0"] if "noBpreShuffle" in path.name else []  # it bounds no store
     mentioned = set().union(*map(conditions.names_in, requires), ["bias"] if cells.get("bias") == "1" else [])
-    tensors = [
-        arg.value
-        for arg in args
-        if arg.is_address and f"{arg.value}.span" in conditions.sample_facts(family.op)
-    ]
-    tensors = [name for name in tensors if f"{name}.span" not in mentioned]
+    known = conditions.sample_facts(family.op).keys() - mentioned
+    tensors = [arg.value for arg in args if arg.is_address and f"{arg.value}.span" in known]
     source = Source("binary", str(path), kernel.name, options={UNREACHED_ATOMICS: True})
     return Manifest(
         name=f"{family.op}.aiter_asm:arch={code.arch}:file={path.stem}",
@@ -155,8 +143,14 @@ def _kernel(index: Path, family: _Family, row: Row) -> Manifest:
         origin=ORIGIN,
         repository=REPOSITORY,
         requires=(*requires, *conditions.unsaid(family.op, tensors, mentioned, ())),
-        launches=(
-            Launch(source, tuple(args), (f"n // {int(tile[1])}", f"cdiv(m, {int(tile[0])})"), (_THREADS,)),
-        ),
+        launches=(Launch(source, args, (f"n // {columns}", f"cdiv(m, {rows})"), (_THREADS,)),),
         workspace=family.workspace,
     )
+
+
+def _slots(family: _Family, kernel: codeobject.Kernel) -> tuple[Arg, ...]:
+    """As many arguments as the binary has room for, each padded to the next, and the last to the end."""
+    end = max((arg.offset + arg.size for arg in own_arguments(kernel)), default=0)
+    args = [Arg(*arg) for arg in family.args[: end // _SLOT]]
+    widths = [_SLOT] * (len(args) - 1) + [end - _SLOT * (len(args) - 1)]
+    return tuple(replace(arg, padding=width - size_of(arg)) for arg, width in zip(args, widths, strict=False))

@@ -21,14 +21,10 @@ def kernels() -> list[Kernel]:
             return []
     except ValueError:  # something that stands in for the package
         return []
-    version = next(
-        (
-            each.version
-            for name in ("amd-aiter", "aiter")
-            for each in importlib.metadata.distributions(name=name)
-        ),
-        "",
+    installed = (
+        each for name in ("amd-aiter", "aiter") for each in importlib.metadata.distributions(name=name)
     )
+    version = next((each.version for each in installed), "")
     shuffled_mxfp4 = " and ".join(f"{name}_layout == 'shuffled'" for name in ("w", "x_scale", "w_scale"))
     table: dict[str, tuple[Any, ...]] = {
         "gemm.aiter": (_gemm, *_PLAIN, "dtype in ('bf16', 'fp16')"),

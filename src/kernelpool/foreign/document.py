@@ -96,15 +96,15 @@ def _unfinished(data: object, key: Key) -> Iterator[Key]:
 def _faults(kind: Any, data: Any, text: Text, key: Key) -> Iterator[str]:
     """`codec.decode` stops at the first fault, so it is asked about each field apart."""
     if dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        hints = typing.get_type_hints(kind)
+        hints = codec.field_types(kind)
         for name, item in data.items():
             if name in hints:
                 yield from _faults(hints[name], item, text, (*key, name))
             else:
                 yield f"{text.place(*key, str(name))}: unknown field {name!r}; there are {', '.join(hints)}"
-        for each in dataclasses.fields(kind):
-            if each.name not in data and each.default is each.default_factory is dataclasses.MISSING:
-                yield f"{text.place(*key)}: {spelled((*key, each.name))} is missing"
+        for name in codec.required_fields(kind):
+            if name not in data:
+                yield f"{text.place(*key)}: {spelled((*key, name))} is missing"
     elif typing.get_origin(kind) is tuple and isinstance(data, list):
         for index, item in enumerate(data):
             yield from _faults(typing.get_args(kind)[0], item, text, (*key, index))

@@ -6,15 +6,17 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from kernelpool.build.languages import _cpp, language
-from kernelpool.build.languages._native import resolve_entry
-from kernelpool.build.signature import kernel_of, kernels_of
+from kernelpool.build import cpp
+from kernelpool.build.languages import language
+from kernelpool.build.native import resolve_entry
+from kernelpool.build.signature import kernel_of, kernels_of, own_arguments, required_block
 from kernelpool.errors import ManifestError
 from kernelpool.foreign import sources
 from kernelpool.foreign.conditions import sample_facts
 from kernelpool.foreign.document import FORMAT, MARKER, TODO
-from kernelpool.isa import containers, cubin
+from kernelpool.isa import codeobject, containers, cubin
 from kernelpool.manifest import Launch, Source
 from kernelpool.manifest.guarantees import Guarantees
 from kernelpool.runtime.op import op_named
@@ -66,8 +68,18 @@ class _Parameter:
     padding: int = 0
 
 
+class _Signature(NamedTuple):
+    entry: str
+    parameters: list[_Parameter]
+    lines: list[str]  # further fields of the manifest
+
+
 def draft(path: Path, manifest: Path, op: str, entry: str, provenance: dict[str, str]) -> str:
     """The text of `manifest`, with TODO for all that cannot be known."""
+    if path.suffix not in sources.LANGUAGES:
+        raise ManifestError(
+            f"{path} is neither a manifest nor a kernel, whose name ends in {', '.join(sources.LANGUAGES)}"
+        )
     source = sources.resolve(Source("", path.name, entry), path, {}, has_grid=_is_jitted(path, entry))
     lines = [
         f"{MARKER}: {FORMAT}",
@@ -77,12 +89,8 @@ def draft(path: Path, manifest: Path, op: str, entry: str, provenance: dict[str,
     lines += [f"{field}: {json.dumps(value)}" for field, value in provenance.items() if value]
     if source.language == "python":
         return "\n".join([*lines, f"entry: {source.entry}", ""])
-    if source.language == "triton":
-        entry, (parameters, more) = source.entry, _of_triton(source)
-    else:
-        entry, parameters, more = (
-            _of_cpp(source) if source.language in ("cuda", "hip") else _of_binary(source)
-        )
+    read = {"triton": _of_triton, "cuda": _of_cpp, "hip": _of_cpp}.get(source.language, _of_binary)
+    entry, parameters, more = read(source)
     lines += [f"entry: {json.dumps(entry)}", f"dtypes: {{{op_named(op).inputs[0]}: {TODO}}}  # such as bf16"]
     lines += ["requires: []  # the sizes it takes, such as k % 64 == 0", *more]
     lines += [
@@ -110,7 +118,7 @@ def _is_jitted(path: Path, entry: str) -> bool:
     return any("jit" in ast.unparse(decorator) for decorator in decorators)
 
 
-def _of_triton(source: Source) -> tuple[list[_Parameter], list[str]]:
+def _of_triton(source: Source) -> _Signature:
     parameters, constants = [], []
     for each in sources.python_function(Path(source.path), source.entry).args.args:
         if each.annotation and "constexpr" in ast.unparse(each.annotation):
@@ -118,13 +126,12 @@ def _of_triton(source: Source) -> tuple[list[_Parameter], list[str]]:
         else:
             is_size = each.arg.lower() in ("m", "n", "k") or "stride" in each.arg.lower()
             parameters.append(_Parameter(each.arg, "i32" if is_size else f"*{TODO}"))
-    return parameters, [
-        f"parameters: {{{', '.join([*constants, 'num_warps: [4]'])}}}  # each combination competes"
-    ]
+    listed = ", ".join([*constants, "num_warps: [4]"])
+    return _Signature(source.entry, parameters, [f"parameters: {{{listed}}}  # each combination competes"])
 
 
-def _of_cpp(source: Source) -> tuple[str, list[_Parameter], list[str]]:
-    kernels = _cpp.declarations(containers.read_text(Path(source.path)))
+def _of_cpp(source: Source) -> _Signature:
+    kernels = cpp.declarations(containers.read_text(Path(source.path)))
     entry, parameters = resolve_entry(source.entry, kernels, source.path), []
     for kind, name in kernels[entry]:
         if "*" in kind:
@@ -132,10 +139,10 @@ def _of_cpp(source: Source) -> tuple[str, list[_Parameter], list[str]]:
         else:
             own = next((ours for theirs, ours in _CPP_TYPES.items() if theirs in kind.split()), TODO)
         parameters.append(_Parameter(name, own))
-    return entry, parameters, [f"block: [{TODO}]  # in threads"]
+    return _Signature(entry, parameters, [f"block: [{TODO}]  # in threads"])
 
 
-def _of_binary(source: Source) -> tuple[str, list[_Parameter], list[str]]:
+def _of_binary(source: Source) -> _Signature:
     target = next(iter(sources.targets_of(source)), "")
     if not target:
         raise ManifestError(f"{source.path}: it holds no GPU code")
@@ -143,9 +150,18 @@ def _of_binary(source: Source) -> tuple[str, list[_Parameter], list[str]]:
         Launch(source, (), ()), Guarantees(()), _ARCH_OF_VENDOR.get(target, target)
     )
     entry = resolve_entry(source.entry, kernels_of(binary.image), source.path)
-    kernel, end = kernel_of(binary.image, entry), 0
+    kernel = kernel_of(binary.image, entry)
+    block = required_block(kernel) or [kernel.most_threads or TODO]
+    lines = [f"block: [{', '.join(map(str, block))}]  # in threads"]
+    if binary.atomics:
+        lines.append("atomics: true  # or `unreached`, if these arguments never lead to them")
+    return _Signature(entry, _parameters(kernel), lines)
+
+
+def _parameters(kernel: cubin.Kernel | codeobject.Kernel) -> list[_Parameter]:
     parameters: list[_Parameter] = []
-    for number, arg in enumerate(each for each in kernel.args if not each.kind.startswith("hidden_")):
+    end = 0
+    for number, arg in enumerate(own_arguments(kernel)):
         name = arg.name or f"arg{number}"
         is_padding = bool(parameters) and name.lower().lstrip("_").startswith("pad")
         if parameters:
@@ -153,24 +169,10 @@ def _of_binary(source: Source) -> tuple[str, list[_Parameter], list[str]]:
         end = arg.offset + arg.size
         if is_padding:
             continue
-        is_pointer = arg.kind == "global_buffer" or (arg.size == 8 and isinstance(kernel, cubin.Kernel))
-        scalar = (
-            "fp32" if name in ("alpha", "beta") else f"i{8 * arg.size}" if arg.size in (1, 2, 4, 8) else TODO
-        )
-        parameters.append(_Parameter(name, "*" if is_pointer else scalar))
-    if isinstance(kernel, cubin.Kernel):
-        block = kernel.required_block or (kernel.most_threads,)
-    else:
-        block = kernel.metadata.get(".reqd_workgroup_size") or (
-            kernel.metadata.get(".max_flat_workgroup_size"),
-        )
-    sizes = [
-        str(size) if isinstance(size, int) else TODO
-        for size in (block if isinstance(block, list | tuple) else [None])
-    ]
-    more = [f"block: [{', '.join(sizes)}]  # in threads"]
-    return (
-        entry,
-        parameters,
-        more + ["atomics: true  # or `unreached`, if these arguments never lead to them"] * binary.atomics,
-    )
+        if arg.kind == "global_buffer" or (arg.size == 8 and isinstance(kernel, cubin.Kernel)):
+            parameters.append(_Parameter(name, "*"))
+        elif name in ("alpha", "beta"):
+            parameters.append(_Parameter(name, "fp32"))
+        else:
+            parameters.append(_Parameter(name, f"i{8 * arg.size}" if arg.size in (1, 2, 4, 8) else TODO))
+    return parameters

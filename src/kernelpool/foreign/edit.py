@@ -4,19 +4,19 @@ import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
 
 from kernelpool.build import Built, python_source
 from kernelpool.build.languages import language
-from kernelpool.build.languages._native import UNREACHED_ATOMICS, file_hash
+from kernelpool.build.native import UNREACHED_ATOMICS, file_hash
 from kernelpool.errors import KernelpoolError, ManifestError
 from kernelpool.foreign import conditions, sources
 from kernelpool.foreign.discovery import Findings
 from kernelpool.foreign.document import FORMAT, MARKER
 from kernelpool.manifest import Kernel, Launch, Manifest, Source
+from kernelpool.manifest.codec import encode
 from kernelpool.manifest.guarantees import Guarantees
 from kernelpool.problem import Problem, problem_types
 from kernelpool.runtime import catalogue
@@ -93,22 +93,18 @@ def document_of(manifest: Manifest, folder: Path) -> str:
     for launch in manifest.launches:
         source = launch.source
         path = python_source.locate(source.path) if source.language == "triton" else source.path
-        own = {name: value for name, value in _plain(source).items() if value and name != "path"}
-        launches.append(_plain(launch) | {"source": os.path.relpath(path, folder), **own})
-    fields = {MARKER: FORMAT, **_plain(manifest), "features": [conditions.EVERYTHING], "launches": launches}
+        own = {name: value for name, value in encode(source).items() if value and name != "path"}
+        launches.append(encode(launch) | {"source": os.path.relpath(path, folder), **own})
+    fields = {MARKER: FORMAT, **encode(manifest), "features": [conditions.EVERYTHING], "launches": launches}
     return yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, width=120)
 
 
 def give_same_bits(problem: Problem, entrants: dict[str, tuple[Manifest, Built]], device: Device) -> bool:
-    call, site = (
-        op_named(problem.op).example(problem, Data(device.place)),
-        example_site(problem, device.target),
-    )
-    results = []
+    call = op_named(problem.op).example(problem, Data(device.place))
+    site, results = example_site(problem, device.target), []
     for kernel, built in entrants.values():
-        results.append(
-            [bits(output).clone() for output in run_plan(plan_of(kernel, built, site, device), call)]
-        )
+        outputs = run_plan(plan_of(kernel, built, site, device), call)
+        results.append([bits(output).clone() for output in outputs])
     return all(map(torch.equal, *results))
 
 
@@ -123,10 +119,3 @@ def _file_hashes(kernel: Kernel) -> Iterator[str]:
     for launch in kernel.launches if isinstance(kernel, Manifest) else ():
         if launch.source.language != "triton":
             yield file_hash(Path(launch.source.path))
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {field.name: _plain(item) for field, item in fields if item != field.default}
-    return [_plain(item) for item in value] if isinstance(value, tuple) else value

@@ -5,16 +5,16 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from kernelpool.build.languages._native import UNREACHED_ATOMICS
+from kernelpool.build.native import UNREACHED_ATOMICS
 from kernelpool.errors import KernelpoolError, ManifestError
 from kernelpool.foreign import conditions, sources
 from kernelpool.foreign.document import Document, Faults, LaunchDocument, spelled
 from kernelpool.foreign.yamltext import Key, Text
-from kernelpool.manifest import Arg, CallableKernel, Kernel, Launch, Manifest, Source
+from kernelpool.manifest import Arg, CallableKernel, Kernel, Launch, Manifest, Source, TensorMap
 from kernelpool.manifest.arguments import lay_out, size_of
 from kernelpool.manifest.expression import check_syntax, evaluate
 from kernelpool.manifest.matcher import LAYOUT_SUFFIX
@@ -105,7 +105,7 @@ class _Expansion:
 
     def _kernel(self) -> Kernel | None:
         document, self.mentioned = self.document, set()
-        requires = [self._expression(("requires", i), text) for i, text in enumerate(document.requires)]
+        requires = list(self._expressions(("requires",), document.requires))
         fixed = [text for text in requires if not self.faults and not conditions.names_in(text)]
         if not all(self._constant(("requires", requires.index(text)), text) for text in fixed):
             return None
@@ -131,14 +131,9 @@ class _Expansion:
             ]
             mentioned = self.mentioned.union(*map(conditions.names_in, requires))
             requires += conditions.unsaid(document.op, tensors, mentioned, document.features)
-        family = document.name.removeprefix(f"{document.op}.") or re.sub(
-            r"\W", "_", self.path.name.split(".")[0], flags=re.ASCII
-        )
         targets = document.targets or ([] if is_callable else sources.targets_of(launches[0].source))
         described: dict[str, Any] = {
-            "name": "".join(
-                [f"{document.op}.{family}", *(f":{name}={value}" for name, value in self.values.items())]
-            ),
+            "name": self._name(),
             "op": document.op,
             "requires": (*conditions.target_condition(targets), *requires),
             "atomics": document.atomics is True,
@@ -152,6 +147,11 @@ class _Expansion:
                 function=functools.partial(function, **self.values) if self.values else function, **described
             )
         return Manifest(launches=tuple(launches), workspace=workspace, **described)
+
+    def _name(self) -> str:
+        op, stem = self.document.op, self.path.name.partition(".")[0]
+        family = self.document.name.removeprefix(f"{op}.") or re.sub(r"\W", "_", stem, flags=re.ASCII)
+        return "".join([f"{op}.{family}", *(f":{name}={value}" for name, value in self.values.items())])
 
     def _dtypes(self, args: list[Arg]) -> dict[str, list[str]]:
         """As `dtypes` gives them, and otherwise as the pointers' types do."""
@@ -188,7 +188,7 @@ class _Expansion:
         return Launch(
             source,
             args,
-            tuple(self._expression((*key, "grid", axis), text) for axis, text in enumerate(launch.grid)),
+            self._expressions((*key, "grid"), launch.grid),
             tuple(self._constant((*key, "block", axis), text) for axis, text in enumerate(launch.block)),
             self._constant((*key, "shared"), launch.shared),
             launch.cluster,
@@ -216,28 +216,25 @@ class _Expansion:
         spaces = (space.name for space in self.document.workspace)
         self._among((*key, "value"), arg.value, [*self.op.tensors, *spaces, "0"])
         self.mentioned.add(arg.value)
-        if (arg.type == "tensormap") != bool(tensor_map := arg.tensor_map):
+        if (arg.type == "tensormap") != bool(arg.tensor_map):
             self._fault(key, "the type tensormap and the field tensor_map go together")
-        if tensor_map:
-            shape, strides = (
-                tuple(
-                    self._expression((*key, "tensor_map", name, i), text)
-                    for i, text in enumerate(getattr(tensor_map, name))
-                )
-                for name in ("shape", "strides")
-            )
-            is_whole = (
-                len(shape) == len(tensor_map.box) == len(strides) + 1 and tensor_map.dtype in DTYPE_BYTES
-            )
-            if not is_whole or tensor_map.swizzle not in (0, 32, 64, 128):
-                self._fault((*key, "tensor_map"), "its dtype, swizzle or number of dimensions is wrong")
-            return dataclasses.replace(
-                arg, tensor_map=dataclasses.replace(tensor_map, shape=shape, strides=strides)
-            )
-        return arg
+        if not arg.tensor_map:
+            return arg
+        return dataclasses.replace(arg, tensor_map=self._tensor_map((*key, "tensor_map"), arg.tensor_map))
+
+    def _tensor_map(self, key: Key, given: TensorMap) -> TensorMap:
+        shape = self._expressions((*key, "shape"), given.shape)
+        strides = self._expressions((*key, "strides"), given.strides)
+        is_whole = len(shape) == len(given.box) == len(strides) + 1
+        if not (is_whole and given.dtype in DTYPE_BYTES and given.swizzle in (0, 32, 64, 128)):
+            self._fault(key, "its dtype, swizzle or number of dimensions is wrong")
+        return dataclasses.replace(given, shape=shape, strides=strides)
 
     def _filled(self, text: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda name: str(self.values.get(name[1], name[0])), text)
+
+    def _expressions(self, key: Key, texts: Iterable[str]) -> tuple[str, ...]:
+        return tuple(self._expression((*key, index), text) for index, text in enumerate(texts))
 
     def _expression(self, key: Key, text: str) -> str:
         """With the parameters' values in place of their names."""
@@ -253,15 +250,10 @@ class _Expansion:
             return "0"
         self.mentioned |= (names := conditions.names_in(text))
         for name in sorted(names - self.facts.keys()):
-            self._among(
-                key,
-                name,
-                [
-                    fact
-                    for fact in self.facts
-                    if fact.partition(".")[0] == name.partition(".")[0] or "." not in fact + name
-                ],
-            )
+            # A tensor's facts are offered for one of them, and the plain facts for a plain name.
+            owner = name.partition(".")[0]
+            alike = [fact for fact in self.facts if fact.partition(".")[0] == owner or "." not in fact + name]
+            self._among(key, name, alike)
         return text
 
     def _constant(self, key: Key, text: str) -> int:

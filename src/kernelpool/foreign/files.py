@@ -14,8 +14,8 @@ from kernelpool.manifest import Kernel
 
 _MANIFESTS = (".yaml", ".yml", ".json")
 _SOURCES = tuple(suffix for suffix, language in LANGUAGES.items() if language != "binary")
-_MARKED = re.compile(rf"""(?:^|[{{,])[ \t]*["']?{document.MARKER}["']?[ \t]*:[ \t]*\d""", re.MULTILINE)
-_BLOCK = re.compile(rf"^(//|#|;) {document.MARKER}: *\d.*\n?(?:\1.*\n?)*", re.MULTILINE)
+_MARKED = re.compile(rf"""(?:^|[{{,])[ \t]*["']?{document.MARKER}["']?[ \t]*:[ \t]*["']?\d""", re.MULTILINE)
+_BLOCK = re.compile(rf"""^(//|#|;) ?{document.MARKER}: *["']?\d.*\n?(?:\1.*\n?)*""", re.MULTILINE)
 
 
 def candidates(path: Path) -> Iterator[Path]:
@@ -46,7 +46,7 @@ def load(path: Path, is_named: bool = False) -> list[Kernel]:
         if not (is_named or (document.MARKER in content and _MARKED.search(content))):
             return []
         text = yamltext.parse(content, str(path))
-    elif f" {document.MARKER}:" in content and (block := _BLOCK.search(content)):
+    elif f"{document.MARKER}:" in content and (block := _BLOCK.search(content)):
         inner = re.sub(rf"(?m)^{block[1]} ?", "", block[0])
         text = yamltext.parse(inner, str(path), content.count("\n", 0, block.start()) + 1)
     else:

@@ -6,6 +6,7 @@ import typing
 from typing import Any, Literal
 
 from kernelpool.foreign.document import FORMAT, MARKER, Document
+from kernelpool.manifest.codec import field_types, required_fields
 from kernelpool.problem import problem_types
 
 # A number may stand wherever text does, since it is an expression too.
@@ -21,16 +22,11 @@ def json_schema() -> dict[str, Any]:
 
 
 def _fields(kind: Any, definitions: dict[str, Any]) -> dict[str, Any]:
-    fields = dataclasses.fields(kind)
     return {
         "type": "object",
         "additionalProperties": False,
-        "required": [
-            each.name for each in fields if each.default is each.default_factory is dataclasses.MISSING
-        ],
-        "properties": {
-            name: _schema(hint, definitions) for name, hint in typing.get_type_hints(kind).items()
-        },
+        "required": required_fields(kind),
+        "properties": {name: _schema(hint, definitions) for name, hint in field_types(kind).items()},
     }
 
 

@@ -48,15 +48,12 @@ def resolve(given: Source, manifest: Path, parameters: Mapping[str, str | int], 
     if language == "triton" and not (given.language or has_grid):
         language = "python"
     source = dataclasses.replace(given, language=language, path=str(path))
-    if language not in ("triton", "python"):
-        takes_constants = language in ("cuda", "hip", "assembly")
-        if given.constants and not takes_constants:
+    if language in ("cuda", "hip", "assembly"):
+        return dataclasses.replace(source, constants={**given.constants, **parameters})
+    if language in ("ptx", "binary"):
+        if given.constants:
             raise ManifestError(f"{language} takes no constants")
-        return (
-            dataclasses.replace(source, constants={**given.constants, **parameters})
-            if takes_constants
-            else source
-        )
+        return source
     function = python_function(path, given.entry)
     names = [argument.arg for argument in function.args.args]
     return dataclasses.replace(
@@ -70,11 +67,10 @@ def resolve(given: Source, manifest: Path, parameters: Mapping[str, str | int], 
 def python_function(path: Path, entry: str) -> ast.FunctionDef:
     """Read, not run. With no `entry`, the last one in the file, since helpers come first."""
     try:
-        functions = [
-            node for node in ast.parse(containers.read_file(path)).body if isinstance(node, ast.FunctionDef)
-        ]
+        statements = ast.parse(containers.read_file(path)).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise ManifestError(f"{path}: {error}") from None
+    functions = [node for node in statements if isinstance(node, ast.FunctionDef)]
     if not (found := [function for function in functions if entry in ("", function.name)]):
         raise ManifestError(f"{path} defines no function {entry}".rstrip())
     return found[-1]

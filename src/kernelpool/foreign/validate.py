@@ -23,6 +23,7 @@ class Report:
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sound: list[str] = field(default_factory=list)  # the kernels with no error
+    skipped: list[str] = field(default_factory=list)  # those that claim none of the targets asked for
 
 
 def validate(paths: Sequence[Path], targets: Sequence[str] = ()) -> Report:
@@ -32,6 +33,9 @@ def validate(paths: Sequence[Path], targets: Sequence[str] = ()) -> Report:
             found.faults.append(f"{path}: it describes no kernel; `kernelpool kernel add` drafts a manifest")
     report = Report(found, list(found.faults))
     for name, kernel in found.kernels.items():
+        if targets and not any(claims(kernel, arch) for arch in targets):
+            report.skipped.append(name)
+            continue
         place = found.places[name]
         faults = [f"{place}: {name}: {fault}" for fault in dict.fromkeys(_faults(kernel, targets))]
         report.errors += faults
@@ -42,25 +46,22 @@ def validate(paths: Sequence[Path], targets: Sequence[str] = ()) -> Report:
         }
         missing = [field for field, is_given in provenance.items() if not is_given]
         report.warnings += [f"{place}: it gives no {' and no '.join(missing)}"] if missing else []
+    if report.skipped and len(report.skipped) == len(found.kernels):
+        report.errors.append(f"nothing was checked, since no kernel is for {' or '.join(targets)}")
     report.warnings = list(dict.fromkeys(report.warnings))
     return report
 
 
 def _archs(kernel: Kernel) -> list[str]:
     """A built binary's own, or else the first that the kernel claims of each vendor."""
-    launches = kernel.launches if isinstance(kernel, Manifest) else ()
-    own = [
-        name
-        for launch in launches[:1]
-        if launch.source.language == "binary"
-        for name in sources.targets_of(launch.source)
-    ]
+    source = kernel.launches[0].source if isinstance(kernel, Manifest) else None
+    own = sources.targets_of(source) if source and source.language == "binary" else []
     return [arch for arch in own if vendor_of(arch) != "cpu" and claims(kernel, arch)] or usual_archs(kernel)
 
 
 def _faults(kernel: Kernel, targets: Sequence[str]) -> Iterator[str]:
     archs = [arch for arch in targets if claims(kernel, arch)] if targets else _archs(kernel)
-    if not (archs or targets):
+    if not archs:
         yield f"it runs on none of {', '.join(COMMON_ARCHS)}; name its chip by --target"
     chips = [Target(arch, "any", _TYPICAL_CUS) for arch in archs]
     for chip in chips:

@@ -1,4 +1,4 @@
-"""Plain data, as JSON or YAML give it, to dataclasses. `dataclasses.asdict` is the way back."""
+"""Between dataclasses and plain data, as JSON or YAML hold it."""
 
 import dataclasses
 import functools
@@ -9,7 +9,29 @@ from typing import Any, Literal, TypeVar
 from kernelpool.errors import ManifestError
 
 T = TypeVar("T")
-_field_types = functools.cache(typing.get_type_hints)
+field_types = functools.cache(typing.get_type_hints)
+_fields = functools.cache(dataclasses.fields)
+
+
+def required_fields(kind: Any) -> list[str]:
+    return [
+        field.name for field in _fields(kind) if field.default is field.default_factory is dataclasses.MISSING
+    ]
+
+
+def changed_fields(value: Any) -> dict[str, Any]:
+    """Those not at their default. Only they are stored or hashed, so that a new field changes nothing."""
+    return {
+        field.name: item
+        for field in _fields(type(value))
+        if (item := getattr(value, field.name)) != field.default
+    }
+
+
+def encode(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {name: encode(item) for name, item in changed_fields(value).items()}
+    return list(map(encode, value)) if isinstance(value, tuple) else value
 
 
 def decode(kind: type[T], data: object, place: str) -> T:
@@ -18,6 +40,8 @@ def decode(kind: type[T], data: object, place: str) -> T:
 
 
 def _decode(kind: Any, data: object, place: str) -> Any:
+    if type(data) is kind:
+        return data
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
         return _decode_fields(kind, data, place)
@@ -27,7 +51,7 @@ def _decode(kind: Any, data: object, place: str) -> Any:
         return {str(key): _decode(parts[1], item, f"{place}.{key}") for key, item in data.items()}
     if origin in (types.UnionType, typing.Union):
         return data if type(data) in parts else _decode(parts[0], data, place)
-    if (origin is Literal and data in parts) or type(data) is kind:
+    if origin is Literal and data in parts:
         return data
     if kind is str and type(data) in (int, float):  # a number is an expression too
         return str(data)
@@ -36,11 +60,9 @@ def _decode(kind: Any, data: object, place: str) -> Any:
 
 
 def _decode_fields(kind: Any, data: dict[Any, Any], place: str) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(kind)}
-    if unknown := [key for key in data if key not in fields]:
-        raise ManifestError(f"{place}: unknown field {unknown[0]!r}; there are {', '.join(fields)}")
-    for name, field in fields.items():
-        if name not in data and field.default is field.default_factory is dataclasses.MISSING:
-            raise ManifestError(f"{place}: {name} is missing")
-    hints = _field_types(kind)
+    hints = field_types(kind)
+    if unknown := [key for key in data if key not in hints]:
+        raise ManifestError(f"{place}: unknown field {unknown[0]!r}; there are {', '.join(hints)}")
+    if missing := [name for name in required_fields(kind) if name not in data]:
+        raise ManifestError(f"{place}: {missing[0]} is missing")
     return kind(**{name: _decode(hints[name], item, f"{place}.{name}") for name, item in data.items()})

@@ -67,7 +67,8 @@ def parse(text: str) -> ast.expr:
     try:
         return ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise ManifestError(f"`{text}` is not an expression") from None
+        advice = "; in YAML, quote one that has a comma" * (text.count("(") != text.count(")"))
+        raise ManifestError(f"`{text}` is not an expression{advice}") from None
 
 
 def check_syntax(text: str) -> None:
@@ -116,4 +117,6 @@ def _compile(node: ast.expr, depth: int) -> _Evaluator:
         case ast.Call(ast.Name(name), args, []) if name in FUNCTIONS:
             function, parts = FUNCTIONS[name], each(*args)
             return lambda facts: function(*[part(facts) for part in parts])
+        case ast.BinOp(op=ast.Div()):
+            raise ManifestError(f"`{ast.unparse(node)}` is not allowed: divide with // or cdiv")
     raise ManifestError(f"`{ast.unparse(node)}` is not allowed in a manifest expression")

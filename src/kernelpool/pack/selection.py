@@ -1,7 +1,9 @@
 """What goes into a pack. Nothing is compiled here."""
 
+import bisect
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from kernelpool.runtime.choose import by_rule, own_defaults, staleness, why_not
 from kernelpool.runtime.settings import Settings
 from kernelpool.runtime.site import Site, example_site
 from kernelpool.store.archive import Row, Rule
-from kernelpool.store.winners import Winner, everything, nearest, split
+from kernelpool.store.winners import MOST_NEIGHBOURS, Winner, everything, nearest, split
 from kernelpool.target import Target
 
 _OWN, _CALLABLE, _STAND_IN, _LAST_RESORT = range(4)  # the order of general kernels
@@ -58,6 +60,18 @@ class Draft:
         self.ranked_rules.append((rank, Rule(kernel.name, most, problem.sizes)))
 
 
+class _Neighbours:
+    """Winners in order of size, so that finding those near a problem takes no pass over them all."""
+
+    def __init__(self, winners: Iterable[Winner]) -> None:
+        self._winners = sorted(winners, key=lambda winner: split(winner.problem))
+        self._places = [split(winner.problem) for winner in self._winners]
+
+    def of(self, problem: Problem) -> list[Winner]:
+        at = bisect.bisect_left(self._places, split(problem))
+        return nearest(self._winners[max(at - MOST_NEIGHBOURS, 0) : at + MOST_NEIGHBOURS], problem)
+
+
 def stored_winners(problems: Sequence[Problem] | None, wanted: Sequence[Wanted]) -> list[Winner]:
     """The winners of the problems and of others that differ only in the elastic size; for None, all."""
     natives = (problem.native(want.target) for problem in problems or () for want in wanted)
@@ -83,14 +97,12 @@ def select(
         seen = [*listed, *(winner.problem for winner in own)]
         for op in sorted({*ops, *(problem.op for problem in seen)}):
             draft = drafts.setdefault((target.arch, op), Draft())
-            sound = [w for w in own if w.problem.op == op and _add_winner(draft, w, note)]
-            neighbours: dict[str, list[Winner]] = {}
-            for winner in sound:
-                neighbours.setdefault(split(winner.problem)[0], []).append(winner)
+            sound = _add_winners(draft, [winner for winner in own if winner.problem.op == op], note)
+            neighbours = _Neighbours(winner for winner in sound if winner.target.cus == target.cus)
             for problem in (problem for problem in listed if problem.op == op):
-                near = [w for w in neighbours.get(split(problem)[0], []) if w.target.cus == target.cus]
-                if not any(winner.problem == problem for winner in near):
-                    _add_listed(draft, example_site(problem, target), nearest(near, problem), candidates)
+                near = neighbours.of(problem)
+                if not (near and near[0].problem == problem):
+                    _add_listed(draft, example_site(problem, target), near, candidates)
             _add_general(draft, op, target, [problem for problem in seen if problem.op == op])
     return drafts
 
@@ -101,18 +113,22 @@ def general_problems(op: str, shapes: Iterable[str], kind: str) -> Iterator[Prob
             yield parse_problem(op, f"{shape} {kind}")
 
 
-def _add_winner(draft: Draft, winner: Winner, note: Callable[[str], None]) -> bool:
-    if cause := staleness(winner.kernel, winner.digest):
-        note(f"left out the winner for {winner.problem} on {winner.target}: {cause}")
-        return False
-    kernels = [catalogue.find(winner.kernel)]
-    if not isinstance(kernels[0], Manifest):
-        if winner.best_binary and not staleness(winner.best_binary, winner.best_binary_digest):
-            kernels.append(catalogue.find(winner.best_binary))
-    elif kernels[0].atomics:  # for the callers who do not allow them
-        kernels += itertools.islice(_binaries(example_site(winner.problem, winner.target), []), 1)
-    draft.add_row(winner.problem, winner.target, kernels, is_winner=True)
-    return True
+def _add_winners(draft: Draft, winners: Iterable[Winner], note: Callable[[str], None]) -> list[Winner]:
+    """Returns those that are not stale."""
+    sound, why_stale = [], functools.cache(staleness)
+    for winner in winners:
+        if cause := why_stale(winner.kernel, winner.digest):
+            note(f"left out the winner for {winner.problem} on {winner.target}: {cause}")
+            continue
+        kernels = [catalogue.find(winner.kernel)]
+        if not isinstance(kernels[0], Manifest):
+            if winner.best_binary and not why_stale(winner.best_binary, winner.best_binary_digest):
+                kernels.append(catalogue.find(winner.best_binary))
+        elif kernels[0].atomics:  # for the callers who do not allow them
+            kernels += itertools.islice(_binaries(example_site(winner.problem, winner.target), []), 1)
+        draft.add_row(winner.problem, winner.target, kernels, is_winner=True)
+        sound.append(winner)
+    return sound
 
 
 def _add_listed(draft: Draft, site: Site, near: Sequence[Winner], candidates: int) -> None:
@@ -132,9 +148,8 @@ def _add_general(draft: Draft, op: str, target: Target, seen: Sequence[Problem])
     """Fast kernels for the kinds in use, or else for the commonest, and a last resort for every kind."""
     general = GENERAL[op]
     in_use = sorted({kind for problem in seen for kind in _kinds_of(problem)})
-    native = [
-        _kinds_of(next(general_problems(op, general.usual, k)).native(target))[0] for k in general.kinds
-    ]
+    examples = (next(general_problems(op, general.usual, kind)) for kind in general.kinds)
+    native = [_kinds_of(problem.native(target))[0] for problem in examples]
     for kind in in_use or native[:1]:
         usual = list(general_problems(op, general.usual, kind))
         for problem in usual:
@@ -157,10 +172,10 @@ def _add_general(draft: Draft, op: str, target: Target, seen: Sequence[Problem])
 def _kinds_of(problem: Problem) -> list[str]:
     """Its types and options. Packed weights may be unpacked on the way, so also the kind without layouts."""
     flags = GENERAL[problem.op].flags
-    names = {f.name for f in dataclasses.fields(problem) if f.type is not int or f.name in flags} - {
-        "sliced",
-        "same",
+    names = {
+        field.name for field in dataclasses.fields(problem) if field.type is not int or field.name in flags
     }
+    names -= {"sliced", "same"}
     pairs = [pair for pair in problem.sizes.split() if pair.partition("=")[0] in names]
     return [" ".join(pairs), " ".join(pair for pair in pairs if f"{LAYOUT_SUFFIX}=" not in pair)]
 

@@ -1,5 +1,6 @@
 """The targets that a pack is built for, by name. They never come from the machine that builds it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ _NVIDIA = {
         Target("sm_120", "GeForce RTX 5090", 170),
     )
 }
+_ARCH = re.compile(r"cpu|sm_\d+|gfx\w+")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,12 @@ def wanted_targets(names: Sequence[str]) -> list[Wanted]:
     """With no names, those of GPU_ARCHS and CU_NUM."""
     if not names:
         return [Wanted(target, is_bare=True) for target in amd_identity.build_targets()]
-    return [_wanted(name.strip()) for listed in names for name in listed.split(",")]
+    return list(map(_wanted, _split(names)))
+
+
+def archs_named(names: Sequence[str]) -> list[str]:
+    """Of cards, or of any architectures: a foreign kernel may be for one that has no built-in kernels."""
+    return [name if _ARCH.fullmatch(name) else _wanted(name).target.arch for name in _split(names)]
 
 
 def targets_in(archive: Archive, names: Sequence[str]) -> list[Target]:
@@ -52,9 +59,13 @@ def targets_in(archive: Archive, names: Sequence[str]) -> list[Target]:
     return targets
 
 
+def _split(names: Sequence[str]) -> list[str]:
+    return [name.strip() for listed in names for name in listed.split(",")]
+
+
 def _wanted(name: str) -> Wanted:
     for target in _NVIDIA.values():
-        if name.lower() in (target.arch, target.sku.lower()):
+        if name.lower() in (target.arch, f"{target.arch}a", target.sku.lower()):
             return Wanted(target, is_bare=True)
     try:
         target = amd_identity.target_named(name)

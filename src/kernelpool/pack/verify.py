@@ -75,17 +75,26 @@ def gate_all(
 ) -> Iterator[Gated]:
     """On a GPU of the kernel's architecture, or else on the emulator. `problems` are further ones to try."""
     for target in targets:
-        arch, ops, device = target.arch, archive.index.tables[target.arch], _device_for(target)
-        with contextlib.ExitStack() as stack:
-            is_gpu = device and device.is_gpu
-            racer = stack.enter_context(contextlib.closing(LocalRacer(device))) if device and is_gpu else None
-            for table in filter(None, (archive.table(arch, op) for op in ops)):
-                known, others = _known_problems(table), _other_problems(table.op, problems)
-                for name in table.names:
-                    if device is None:
-                        yield Gated(arch, name, "", "not run", f"there is no {arch} GPU here")
-                    else:
-                        yield _gated(table.kernel(name), [*known[name], *others], device, racer)
+        device = _device_for(target)
+        with (
+            contextlib.closing(LocalRacer(device))
+            if device and device.is_gpu
+            else contextlib.nullcontext() as racer
+        ):
+            for table in archive.tables():
+                if table.arch == target.arch:
+                    yield from _gate_table(table, problems, device, racer)
+
+
+def _gate_table(
+    table: Table, problems: Sequence[Problem], device: Device | None, racer: LocalRacer | None
+) -> Iterator[Gated]:
+    known, others = _known_problems(table), _other_problems(table.op, problems)
+    for name in table.names:
+        if device is None:
+            yield Gated(table.arch, name, "", "not run", f"there is no {table.arch} GPU here")
+        else:
+            yield _gated(table.kernel(name), [*known[name], *others], device, racer)
 
 
 def _check_kernel(kernel: Prebuilt, arch: str) -> None:
@@ -109,16 +118,15 @@ def _known_problems(table: Table) -> dict[str, list[Problem]]:
     known = collections.defaultdict(list)
     for rule in table.rules:
         known[rule.kernel].append(parse_problem(table.op, rule.example))
-    for row in (row for key in table.keys for row in table.rows(key) if row.sizes):
-        for name in row.kernels:
+    for row in table.every_row():
+        for name in row.kernels if row.sizes else ():  # a private row has no sizes
             known[name].append(parse_problem(table.op, row.sizes))
     return known
 
 
 def _other_problems(op: str, problems: Sequence[Problem]) -> list[Problem]:
-    usual = (
-        problem for kind in GENERAL[op].kinds for problem in general_problems(op, GENERAL[op].usual, kind)
-    )
+    general = GENERAL[op]
+    usual = (problem for kind in general.kinds for problem in general_problems(op, general.usual, kind))
     return [*(problem for problem in problems if problem.op == op), *op_named(op).samples, *usual]
 
 
@@ -159,10 +167,8 @@ def _shrunk(kernel: Prebuilt, problem: Problem, target: Target, work: float) -> 
             # The low bits stay, so that a ragged size stays ragged and an aligned one aligned.
             half = size // 2 if size < 64 else size // 64 * 32 + size % 32
             alike = [name for name in sizes if sizes[name] == size]
-            smaller = _first_accepted(
-                kernel, problem, target, [dict.fromkeys(alike, half), *({n: half} for n in alike)]
-            )
-            if smaller:
+            changes = [dict.fromkeys(alike, half), *({name: half} for name in alike)]
+            if smaller := _first_accepted(kernel, problem, target, changes):
                 problem = smaller
                 break
         else:

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import io
 import json
-import os
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from kernelpool.build.built import recipe_of
 from kernelpool.errors import KernelpoolError
 from kernelpool.files import write_atomically
 from kernelpool.manifest import Manifest
+from kernelpool.manifest.codec import changed_fields
 from kernelpool.pack.selection import Draft
 from kernelpool.store.archive import FORMAT, INDEX, MOST_MEMBER_BYTES, Index, Listing, PackError, key_of
 from kernelpool.tuner.compiler import Compiler
@@ -45,16 +45,6 @@ def compile_all(
                     raise PackError(f"{key[1]} for {key[0]}: {error}") from None
                 note(f"left out {key[1]} for {key[0]}: {error}")
     return builds
-
-
-def require_room(path: Path) -> None:
-    """Refuse, before minutes of compiling, a path that cannot be written or that holds something else."""
-    if not os.access(path.parent, os.W_OK) or path.is_dir():
-        raise PackError(f"{path} cannot be written")
-    if path.exists() and path.stat().st_size:
-        with path.open("rb") as file:
-            if INDEX.encode() not in file.read(64):
-                raise PackError(f"{path} exists and is not a pack, so it is not replaced")
 
 
 def write(
@@ -115,8 +105,4 @@ def _table(draft: Draft, listings: Mapping[str, Listing], is_private: bool) -> d
 
 
 def _json(value: object) -> bytes:
-    def fields(item: Any) -> dict[str, Any]:
-        given = ((field, getattr(item, field.name)) for field in dataclasses.fields(item))
-        return {field.name: part for field, part in given if part != field.default}
-
-    return json.dumps(value, default=fields, sort_keys=True, separators=(",", ":")).encode()
+    return json.dumps(value, default=changed_fields, sort_keys=True, separators=(",", ":")).encode()

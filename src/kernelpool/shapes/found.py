@@ -1,6 +1,5 @@
 """What the readers share: the list that they fill, and the two ways in which an entry can fail."""
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +17,6 @@ SCHEMES = ("none", "int8", "fp8", "blockscale", "a16w4", "a4w4")
 USUAL_TOKENS = tuple(2**power for power in range(14))
 
 _FLAG = re.compile(r"(?<!\S)(--?[A-Za-z_]\w*)(?:[\s=]+((?:-(?=\d))?\w[\w.+-]*))?")
-_parse_cell = functools.lru_cache(maxsize=1 << 14)(parse_cell)  # a list's cells have few distinct values
 
 
 class Unsupported(Exception):
@@ -94,7 +92,7 @@ def _supported(op: str, construct: Callable[..., Problem], values: Mapping[str, 
 
 def whole(cells: Mapping[str, str], name: str, default: int | None = None) -> int:
     if text := cells.get(name):
-        return _parse_cell(name, text, int)
+        return parse_cell(name, text, int)
     if default is None:
         raise ProblemError(f"{name} has no value")
     return default
@@ -105,7 +103,7 @@ def wholes(cells: Mapping[str, str], names: Iterable[str]) -> dict[str, int]:
 
 
 def truth(cells: Mapping[str, str], name: str, default: bool = False) -> bool:
-    return _parse_cell(name, cells[name], bool) if cells.get(name) else default
+    return parse_cell(name, cells[name], bool) if cells.get(name) else default
 
 
 def word(cells: Mapping[str, str], name: str) -> str:

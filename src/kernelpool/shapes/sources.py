@@ -1,5 +1,6 @@
 """Recognising a shape source by its content. Each is read once, from start to end, so a pipe will do."""
 
+import difflib
 import functools
 import itertools
 import json
@@ -26,6 +27,10 @@ from kernelpool.tables import (
 MISSED = "missed"  # names the record of calls that found no winner
 MOST_JSON_CHARACTERS = 16 << 20
 _OWN_COLUMNS = ("op", "sizes")
+_NO_SOURCE = (
+    "not a shape table (whose header has op,sizes or M,N,K, or is that of AITER's fmoe), "
+    "a model's config, a hipDNN graph or a log with shapes in it"
+)
 
 
 def read_problems(
@@ -45,6 +50,10 @@ def read_problems(
     for path in map(Path, paths):
         name = str(path).lower()
         if path.is_dir():
+            if not (path / "config.json").exists():
+                raise KernelpoolError(
+                    f"{path} is a folder with no config.json; name the shape files themselves"
+                )
             _read_file(path / "config.json", hints, found)
         elif path.exists():
             _read_file(path, hints, found)
@@ -56,9 +65,9 @@ def read_problems(
         elif name in bundled.models():
             _read_document(name, bundled.models()[name], hints, found)
         else:
-            raise KernelpoolError(
-                f"{path}: no such file, and no such bundled list (kernelpool shapes --list)"
-            )
+            alike = difflib.get_close_matches(path.name.lower(), [*bundled.tables(), *bundled.models()], n=1)
+            advice = f"did you mean {alike[0]}?" if alike else "see kernelpool shapes --list"
+            raise KernelpoolError(f"{path}: no such file, and no such bundled list; {advice}")
     return found
 
 
@@ -74,7 +83,7 @@ def _read_file(path: Path, hints: Hints, found: ShapeList) -> None:
         if header := find_header(path, top, _is_header):
             _read_table(path, header, itertools.chain(top[header.line :], rest), hints, found)
             return
-        complaint = "not a shape table, a model's config, a hipDNN graph or a log with shapes in it"
+        complaint = _NO_SOURCE
         if next((line.lstrip() for line in top if line.strip()), "").startswith("{"):
             text = _join(top, rest)
             try:

@@ -5,7 +5,6 @@ by the SHA-256 of its content: tables and manifests as JSON, and binaries. Nothi
 member is read and checked only when it is needed.
 """
 
-import dataclasses
 import functools
 import hashlib
 import io
@@ -21,7 +20,7 @@ from typing import Any, TypeVar
 from kernelpool.errors import KernelpoolError, ManifestError
 from kernelpool.files import refuse_newer
 from kernelpool.manifest import Manifest, Prebuilt
-from kernelpool.manifest.codec import decode
+from kernelpool.manifest.codec import changed_fields, decode
 from kernelpool.problem import Problem
 
 T = TypeVar("T")
@@ -89,10 +88,9 @@ def key_of(problem: Problem, *, is_private: bool = False) -> str:
     it in the key instead.
     """
     key = 0
-    for field in dataclasses.fields(problem):
-        value = getattr(problem, field.name)
-        if value != field.default and (is_private or field.name != problem.elastic):
-            for part in (field.name, value):
+    for name, value in changed_fields(problem).items():
+        if is_private or name != problem.elastic:
+            for part in (name, value):
                 key = (key ^ key >> 29 ^ code_of(part)) * KEY_PRIME & _KEY_MASK
     return f"{key:016x}"
 
@@ -164,11 +162,10 @@ class Table:
     def __init__(self, archive: Archive, arch: str, op: str, member: str) -> None:
         self.archive, self.arch, self.op, self.member = archive, arch, op, member
         document = archive.document(member)
-        self._listings, self._rows, self._rules = (
-            document.get(part) for part in ("kernels", "rows", "rules")
-        )
-        if not isinstance(self._listings, dict) or not isinstance(self._rows, dict):
+        listings, rows = document.get("kernels"), document.get("rows")
+        if not isinstance(listings, dict) or not isinstance(rows, dict):
             raise archive.damaged(member, "it is not a table")
+        self._listings, self._rows, self._rules = listings, rows, document.get("rules")
         self.names: list[str] = list(self._listings)
         self.keys: list[str] = list(self._rows)
         self.listing, self.kernel = functools.cache(self._listing), functools.cache(self._kernel)
@@ -178,14 +175,15 @@ class Table:
         return self.archive.decoded(tuple[Rule, ...], self._rules, self.member)
 
     def rows(self, key: str) -> tuple[Row, ...]:
-        assert self._rows is not None
         return self.archive.decoded(tuple[Row, ...], self._rows.get(key, []), self.member)
 
+    def every_row(self) -> list[Row]:
+        return [row for key in self.keys for row in self.rows(key)]
+
     def __contains__(self, name: str) -> bool:
-        return name in (self._listings or ())
+        return name in self._listings
 
     def _listing(self, name: str) -> Listing:
-        assert self._listings is not None
         return self.archive.decoded(Listing, self._listings[name], self.member)
 
     def _kernel(self, name: str) -> Prebuilt:
@@ -220,8 +218,7 @@ class _PositionalFile(io.FileIO):
 
     def read(self, size: int | None = -1) -> bytes:
         left = max(os.fstat(self.fileno()).st_size - self._position, 0)
-        content = os.pread(
-            self.fileno(), left if size is None or size < 0 else min(size, left), self._position
-        )
+        wanted = left if size is None or size < 0 else min(size, left)
+        content = os.pread(self.fileno(), wanted, self._position)
         self._position += len(content)
         return content

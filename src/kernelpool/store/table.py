@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from kernelpool.errors import KernelpoolError
-from kernelpool.files import refuse_newer, write_atomically
+from kernelpool.files import refuse_newer, require_room, write_atomically
 from kernelpool.home import BUNDLED
 from kernelpool.problem import Problem, parse_cell, parse_problem
 from kernelpool.store.winners import DETAILS, Winner, split
-from kernelpool.tables import Row, format_table, read_table
+from kernelpool.tables import Row, format_table, parse_time, read_table
 from kernelpool.target import Target
 
 FORMAT = 1
@@ -34,11 +34,16 @@ def read_winners(path: Path) -> list[Winner]:
     return list(map(_winner, _rows(path)))
 
 
+def export(path: Path, winners: Iterable[Winner]) -> None:
+    require_room(path, "table of winners", b"digest")
+    write_atomically(path, format_winners(winners).encode())
+
+
 def update(path: Path, winners: Iterable[Winner]) -> None:
     """Put the winners in a table, keeping its other rows. A file that is no such table is refused."""
-    kept = read_winners(path) if path.exists() and path.stat().st_size else []
+    kept = read_winners(path) if path.is_file() and path.stat().st_size else []
     rows = {(winner.target, winner.problem): winner for winner in (*kept, *winners)}
-    write_atomically(path, format_winners(rows.values()).encode())
+    export(path, rows.values())
 
 
 def merge(winners: Iterable[Winner], is_stale: Callable[[Winner], bool]) -> list[Winner]:
@@ -71,9 +76,9 @@ def _rows(path: Path) -> Iterator[Row]:
 
 def _cell(winner: Winner, name: str) -> object:
     value = getattr(winner, name)
-    return (
-        round(value, 2) if name in _TIMES else f"{_HASH_MARK}{value}" if value and name in _HASHES else value
-    )
+    if name in _TIMES:
+        return round(value, 2)
+    return f"{_HASH_MARK}{value}" if value and name in _HASHES else value
 
 
 def _winner(row: Row) -> Winner:
@@ -83,17 +88,7 @@ def _winner(row: Row) -> Winner:
             raise KernelpoolError(f"{empty[0]} has no value")
         details = {name: cells.get(name, "") for name in DETAILS}
         hashes = {name: details[name].lower().removeprefix(_HASH_MARK) for name in _HASHES}
-        times = {name: _time(name, details[name]) for name in _TIMES}
+        times = {name: parse_time(name, details[name]) for name in _TIMES}
         problem = parse_problem(cells["op"], cells["sizes"])
         fields: dict[str, Any] = {**details, **hashes, **times}
         return Winner(Target.parse(cells["target"]), problem, **fields)
-
-
-def _time(name: str, text: str) -> float:
-    try:
-        value = float(text.replace(",", ".") or 0)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise KernelpoolError(f"{name} is {text!r}, not a time")
-    return value

@@ -9,7 +9,7 @@ from kernelpool.store.database import Database
 from kernelpool.target import Target
 
 NEARBY_FACTOR = 2
-_MOST_NEIGHBOURS = 6  # on each side, so that a first call costs the same however many sizes were tuned
+MOST_NEIGHBOURS = 6  # on each side, so that a first call costs the same however many sizes were tuned
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def around(target: Target, problem: Problem) -> list[Winner]:
     rows = database.read(
         f"SELECT * FROM ({alike} >= ? ORDER BY elastic LIMIT ?) UNION ALL "
         f"SELECT * FROM ({alike} < ? ORDER BY elastic DESC LIMIT ?)",
-        *(str(target), problem.op, fixed, size, _MOST_NEIGHBOURS) * 2,
+        *(str(target), problem.op, fixed, size, MOST_NEIGHBOURS) * 2,
     )
     return nearest([*map(_winner, rows), *(w for w in _unsaved if w.target == target)], problem)
 
@@ -79,9 +79,8 @@ def nearest(winners: Iterable[Winner], problem: Problem) -> list[Winner]:
 
 
 def everything() -> list[Winner]:
-    return list(
-        map(_winner, database.read(f"SELECT {_COLUMNS} FROM winners ORDER BY target, op, fixed, elastic"))
-    )
+    rows = database.read(f"SELECT {_COLUMNS} FROM winners ORDER BY target, op, fixed, elastic")
+    return list(map(_winner, rows))
 
 
 def split(problem: Problem) -> tuple[str, int]:

@@ -1,5 +1,6 @@
 """Whether stored winners still deserve their place."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -22,8 +23,9 @@ class Finding:
 def audit(stored: Sequence[Winner], racers: Sequence[Racer]) -> Iterator[Finding]:
     """A finding for each winner, in any order. Those of the racers' targets are gated and timed again."""
     targets, to_race = {racer.target for racer in racers}, {}
+    why_stale = functools.cache(staleness)  # many winners share a kernel
     for winner in stored:
-        if cause := staleness(winner.kernel, winner.digest):
+        if cause := why_stale(winner.kernel, winner.digest):
             yield Finding(winner, cause)
         elif winner.target in targets:
             to_race[winner.problem, winner.target] = winner

@@ -1,5 +1,6 @@
 """One module for each language that a kernel's source may be in, named as manifests name it."""
 
+import functools
 import importlib
 import pkgutil
 from dataclasses import dataclass, field
@@ -30,8 +31,9 @@ class Language(Protocol):
         """The launch with its block and every argument that the binary takes, and any scratch it adds."""
 
 
+@functools.cache
 def language(name: str) -> Language:
-    names = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
     if name not in names:
         raise ManifestError(f"there is no source language {name!r}; there are {', '.join(names)}")
     return cast(Language, importlib.import_module(f"{__name__}.{name}"))

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from kernelpool.build.languages import Binary
-from kernelpool.build.languages._native import binary_of, definitions, fingerprint, lower, require_vendor
+from kernelpool.build.native import binary_of, definitions, fingerprint, lower, require_vendor
 from kernelpool.errors import BuildError
 from kernelpool.isa import containers
 from kernelpool.isa.assemble import assemble

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kernelpool.build.languages import Binary
-from kernelpool.build.languages._native import binary_of, fingerprint, lower
+from kernelpool.build.native import binary_of, fingerprint, lower
 from kernelpool.errors import BuildError
 from kernelpool.isa import containers, cubin, nvidia
 from kernelpool.isa.errors import naming

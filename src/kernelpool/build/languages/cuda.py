@@ -6,9 +6,10 @@ import importlib.util
 import os
 from pathlib import Path
 
-from kernelpool.build.languages import Binary, _cpp
-from kernelpool.build.languages._cpp import fingerprint
-from kernelpool.build.languages._native import binary_of, lower, require_vendor
+from kernelpool.build import cpp
+from kernelpool.build.cpp import fingerprint
+from kernelpool.build.languages import Binary
+from kernelpool.build.native import binary_of, lower, require_vendor
 from kernelpool.errors import BuildError, KernelpoolError
 from kernelpool.isa import nvidia
 from kernelpool.manifest import Launch, Source
@@ -25,7 +26,7 @@ def recipe(launch: Launch, known: Guarantees) -> object:
 
 def compile_launch(launch: Launch, known: Guarantees, arch: str) -> Binary:
     source = launch.source
-    return binary_of(_compile(source, arch, "CUBIN"), source, arch, _cpp.parameter_names(source))
+    return binary_of(_compile(source, arch, "CUBIN"), source, arch, cpp.parameter_names(source))
 
 
 def ptx(launch: Launch, known: Guarantees, arch: str) -> str:
@@ -44,14 +45,14 @@ def _compile(source: Source, arch: str, product: str) -> bytes:
             # It finds its built-in library only if that is loaded already.
             for builtins in library.parent.glob("libnvrtc-builtins.so.*"):
                 ctypes.CDLL(str(builtins), ctypes.RTLD_GLOBAL)
-            arguments = [*options, *headers, *_cpp.flags(source)]
-            return _cpp.compile_in_process(ctypes.CDLL(str(library)), "nvrtc", product, source, arguments)
+            arguments = [*options, *headers, *cpp.flags(source)]
+            return cpp.compile_in_process(ctypes.CDLL(str(library)), "nvrtc", product, source, arguments)
         except BuildError:  # NVRTC has no host headers and takes no host code, and nvcc does
             if not command:
                 raise
     if not command:
         raise BuildError(f"{source.path}: CUDA C++ needs NVRTC or nvcc, and neither was found")
-    return _cpp.compile_by_command([str(command), "--x=cu", f"--{product.lower()}", *options], source)
+    return cpp.compile_by_command([str(command), "--x=cu", f"--{product.lower()}", *options], source)
 
 
 @functools.cache

@@ -6,9 +6,10 @@ import os
 import shutil
 from pathlib import Path
 
-from kernelpool.build.languages import Binary, _cpp
-from kernelpool.build.languages._cpp import fingerprint
-from kernelpool.build.languages._native import binary_of, lower, require_vendor
+from kernelpool.build import cpp
+from kernelpool.build.cpp import fingerprint
+from kernelpool.build.languages import Binary
+from kernelpool.build.native import binary_of, lower, require_vendor
 from kernelpool.errors import BuildError
 from kernelpool.isa import containers
 from kernelpool.isa.errors import naming
@@ -18,6 +19,14 @@ from kernelpool.manifest.guarantees import Guarantees
 __all__ = ["compile_launch", "fingerprint", "lower", "recipe"]
 
 _CLANGS = ("amdclang++", *(f"clang++-{version}" for version in range(30, 16, -1)), "clang++")
+_BARE_CLANG = (
+    "-xhip",
+    "--cuda-device-only",
+    "--no-gpu-bundle-output",
+    "-nogpuinc",
+    "-nogpulib",
+    "-fuse-cuid=none",
+)
 # Without ROCm there are no headers. This much of them lets a plain kernel compile.
 _PRELUDE = """
 #define __global__ __attribute__((global))
@@ -53,24 +62,16 @@ def compile_launch(launch: Launch, known: Guarantees, arch: str) -> Binary:
         )
     options = [f"--offload-arch={arch}", "-O3"]
     if compiler.name.startswith("libhiprtc"):
-        options += _cpp.flags(source)
-        data = _cpp.compile_in_process(ctypes.CDLL(str(compiler)), "hiprtc", "Code", source, options)
+        options += cpp.flags(source)
+        data = cpp.compile_in_process(ctypes.CDLL(str(compiler)), "hiprtc", "Code", source, options)
     elif compiler.name == "hipcc":
-        data = _cpp.compile_by_command(
+        data = cpp.compile_by_command(
             [str(compiler), "-xhip", "--genco", *options], source, "#include <hip/hip_runtime.h>\n"
         )
     else:
-        bare = [
-            "-xhip",
-            "--cuda-device-only",
-            "--no-gpu-bundle-output",
-            "-nogpuinc",
-            "-nogpulib",
-            "-fuse-cuid=none",
-        ]
-        data = _cpp.compile_by_command([str(compiler), *bare, *options], source, _PRELUDE)
+        data = cpp.compile_by_command([str(compiler), *_BARE_CLANG, *options], source, _PRELUDE)
     with naming(source.path):
-        return binary_of(containers.choose(data, arch)[1], source, arch, _cpp.parameter_names(source))
+        return binary_of(containers.choose(data, arch)[1], source, arch, cpp.parameter_names(source))
 
 
 def _compiler() -> Path | None:

@@ -2,8 +2,8 @@
 
 import collections
 import dataclasses
+import functools
 import importlib
-import importlib.util
 import inspect
 import threading
 from pathlib import Path
@@ -30,7 +30,16 @@ _knobs_lock = threading.Lock()
 
 
 def fingerprint(source: Source) -> str:
-    return python_source.fingerprint(python_source.locate(source.path), source.entry)
+    # A file is run afresh for each build. A module is imported once, so a later edit is not what is compiled.
+    read = _fingerprint if source.path.endswith(".py") else _first_fingerprint
+    return read(source.path, source.entry)
+
+
+def _fingerprint(path: str, entry: str) -> str:
+    return python_source.fingerprint(python_source.locate(path), entry)
+
+
+_first_fingerprint = functools.cache(_fingerprint)
 
 
 def recipe(launch: Launch, known: Guarantees) -> object:

@@ -11,7 +11,7 @@ from kernelpool.foreign.yamltext import Key, Text
 
 KEY = "custom.config"
 T = TypeVar("T")
-_METADATA = re.compile(r"^---$(.*?)(?:^\.\.\.$|\Z)", re.MULTILINE | re.DOTALL)
+_METADATA = re.compile(r"^---\r?$(.*?)(?:^\.\.\.\r?$|\Z)", re.MULTILINE | re.DOTALL)
 # As in Cijk_Alik_Bljk_BBS: how A and B lie, then the types of the inputs, the output and the arithmetic.
 _NAMED_PROBLEM = re.compile(r"Cijk_A(ilk|lik)_B(ljk|jlk)_(F8N?|I8|[HBSD])([HBSD])[SD]_")
 _NAMED_TILE = re.compile(r"_MT(\d+)x(\d+)x(\d+)")
@@ -122,21 +122,12 @@ class Config:
     def _inferred_slots(self) -> list[Slot]:
         args, slots = ("amdhsa.kernels", 0, ".args"), []
         for index in range(len(self._at(list, args, None))):
-            name, size = (
-                self._at(str, (*args, index, ".name"), None),
-                self._at(int, (*args, index, ".size"), None),
-            )
+            key = (*args, index)
+            name, size = self._at(str, (*key, ".name"), None), self._at(int, (*key, ".size"), None)
             semantic = _SEMANTICS.get(name, name[:1].upper() + name[1:])
-            is_address = self._at(str, (*args, index, ".value_kind"), "") == "global_buffer"
-            slots.append(
-                Slot(
-                    semantic,
-                    "address" if is_address else f"uint{8 * size}",
-                    0,
-                    0,
-                    self.text.place(*args, index),
-                )
-            )
+            is_address = self._at(str, (*key, ".value_kind"), "") == "global_buffer"
+            kind = "address" if is_address else f"uint{8 * size}"
+            slots.append(Slot(semantic, kind, padding=0, which=0, place=self.text.place(*key)))
         # Some versions of Tensile list the header after the sizes, though the kernel reads it first.
         has_header = any(slot.semantic == "GemmInfo" for slot in slots)
         return sorted(slots, key=lambda slot: not (has_header and slot.semantic in _HEADER))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelpool.build.languages._native import UNREACHED_ATOMICS
+from kernelpool.build.native import UNREACHED_ATOMICS
 from kernelpool.foreign import conditions
 from kernelpool.foreign.document import Faults
 from kernelpool.foreign.hipblaslt import config as custom

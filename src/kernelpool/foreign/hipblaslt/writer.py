@@ -53,8 +53,8 @@ def with_config(path: Path, test: Path, origin: str, repository: str, version: s
         **{name: value for name, value in parameters.items() if str(name).startswith(_CARRIED)},
     }
     block = yaml.safe_dump({custom.KEY: config}, sort_keys=False, default_flow_style=None, width=120)
-    start = metadata.start(1) + 1
-    return block, content[:start] + block + content[start:]
+    start, line_end = metadata.start(1) + 1, "\r\n" if "\r\n" in metadata[0] else "\n"
+    return block, content[:start] + block.replace("\n", line_end) + content[start:]
 
 
 def _version(kernel: dict[str, Any]) -> int:

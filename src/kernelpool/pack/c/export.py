@@ -12,6 +12,7 @@ from kernelpool.pack.c.expressions import string_of
 from kernelpool.pack.c.launches import Codes, kernel_function
 from kernelpool.pack.c.problems import Interface, word_constant
 from kernelpool.pack.targets import targets_in
+from kernelpool.problem import problem_type
 from kernelpool.store.archive import KEY_PRIME, Archive, PackError, Table, code_of
 from kernelpool.store.winners import NEARBY_FACTOR
 from kernelpool.target import vendor_of
@@ -30,19 +31,19 @@ def export(
     archs, tables = list(dict.fromkeys(t.arch for t in targets_in(archive, targets))), archive.index.tables
     if len(vendors := {vendor_of(arch) for arch in archs}) != 1 or not vendors <= _DRIVERS.keys():
         raise PackError(f"{archive.path} has {', '.join(archs)}: pick those of one vendor with --target")
+    ops = [problem_type(op).op for op in ops]
     present = sorted({op for arch in archs for op in tables[arch]})
     if absent := [op for op in ops if op not in present]:
         raise PackError(f"{archive.path} has no kernels for {absent[0]}; it has {', '.join(present)}")
     interfaces, codes, parts = [Interface(op) for op in present if op in (ops or present)], Codes(), []
     for interface in interfaces:
         found = (archive.table(arch, interface.op) for arch in archs)
-        pairs = [
-            _table(table, f"{interface.op}_{i}", interface, codes, note) for i, table in enumerate(found)
-        ]
-        array = (
-            f"static const kp_table {interface.op}_tables[] = {{{', '.join(entry for _, entry in pairs)}}};"
+        texts, entries = zip(
+            *(_table(table, f"{interface.op}_{i}", interface, codes, note) for i, table in enumerate(found)),
+            strict=True,
         )
-        parts += [interface.facts(), *(text for text, _ in pairs), array, "", interface.definitions()]
+        array = f"static const kp_table {interface.op}_tables[] = {{{', '.join(entries)}}};"
+        parts += [interface.facts(), *texts, array, "", interface.definitions()]
     words = sorted({word for i in interfaces for words in i.kind.choices.values() for word in words})
     values = {
         "version": __version__,

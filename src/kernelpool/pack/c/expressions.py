@@ -23,6 +23,10 @@ _CHECKED = {
 _BITWISE = {ast.BitAnd: "&", ast.BitOr: "|"}
 _REAL = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*"}
 _COMPARISONS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
+_ARITIES = {"cdiv": 2, "log2": 1, "next_pow2": 1}
+_ESCAPES = [
+    chr(byte) if bytes([byte]).isalnum() or byte in b"_.:= " else f"\\{byte:03o}" for byte in range(256)
+]
 _MISSING = "kp_fail(&bad)"
 
 
@@ -35,11 +39,6 @@ def string_of(content: bytes) -> str:
     """A literal in which no byte can end the string, or form a trigraph."""
     lines = (content[start : start + 64] for start in range(0, max(len(content), 1), 64))
     return "\n".join(f'"{"".join(map(_ESCAPES.__getitem__, line))}"' for line in lines)
-
-
-_ESCAPES = [
-    chr(byte) if bytes([byte]).isalnum() or byte in b"_.:= " else f"\\{byte:03o}" for byte in range(256)
-]
 
 
 def literal_of(value: int | float | str) -> str:
@@ -85,9 +84,8 @@ class Scope:
                 return f"({' && '.join(map(self._comparison, (left, *rights), ops, rights))})"
             case ast.IfExp(condition, body, otherwise):
                 return f"({self._truth(condition)} ? {self._c(body)} : {self._c(otherwise)})"
-            case ast.Call(ast.Name("min" | "max" as name), [first, *rest]) if rest and not self._is_real(
-                node
-            ):
+            case ast.Call(ast.Name("min" | "max" as name), [_, _, *_] as args) if not self._is_real(node):
+                first, *rest = args
                 later = ast.Call(node.func, rest, []) if len(rest) > 1 else rest[0]
                 return f"kp_{name}({self._c(first)}, {self._c(later)})"
             case ast.Call(ast.Name(name), args) if not self._is_real(node) and name in _ARITIES:
@@ -127,6 +125,3 @@ class Scope:
             for part in ast.walk(node)
             if isinstance(part, ast.Constant | ast.Name)
         )
-
-
-_ARITIES = {"cdiv": 2, "log2": 1, "next_pow2": 1}

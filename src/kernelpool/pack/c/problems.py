@@ -146,11 +146,8 @@ class Interface:
         for field in self.fields:
             if field.name not in self.constants:
                 value = scope.c(field.name)
-                test = (
-                    ""
-                    if field.default is dataclasses.MISSING
-                    else f"if ({value} != {literal_of(field.default)}) "
-                )
+                is_required = field.default is dataclasses.MISSING
+                test = "" if is_required else f"if ({value} != {literal_of(field.default)}) "
                 is_elastic = str(field.name == self.kind.elastic).lower()
                 yield f"{test}kp_note_field(call, {code_of(field.name)}u, {value}, {is_elastic});"
         yield f"call->size = {scope.c(self.kind.elastic)};"
@@ -162,16 +159,15 @@ def _steps(tensor: str, dense: Dense) -> Iterator[tuple[str, str]]:
     yield f"{tensor}.align", str(WIDEST_ALIGNMENT)
     if not dense.shape:
         return
-    elements = "1"
-    for axis, (size, stored) in reversed(
-        list(enumerate(zip(*map(_axes, (dense.shape, dense.stored or dense.shape)), strict=True)))
-    ):
+    elements, sizes, stored = "1", _axes(dense.shape), _axes(dense.stored or dense.shape)
+    for axis in reversed(range(len(sizes))):
+        size, kept = sizes[axis], stored[axis]
         yield f"{tensor}.size{axis}", size
         yield (
             f"{tensor}.stride{axis}",
-            elements if size == stored else f"{elements} if ({size}) == ({stored}) else 0",
+            elements if size == kept else f"{elements} if ({size}) == ({kept}) else 0",
         )
-        elements = f"{elements} * ({stored})".removeprefix("1 * ")
+        elements = f"{elements} * ({kept})".removeprefix("1 * ")
     widths = (f"{width} if {tensor}.dtype in {_dtypes(width)!r} else " for width in (2, 4, 8))
     yield f"{tensor}.span", f"{elements} * ({''.join(widths)}1)"
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from pathlib import Path
 
-from kernelpool.build.languages._native import definitions, file_hash
+from kernelpool.build.native import definitions, file_hash
 from kernelpool.errors import BuildError, ManifestError
 from kernelpool.isa import containers
 from kernelpool.manifest import Source
@@ -89,9 +89,8 @@ def compile_in_process(
     if status := call("CreateProgram", byref(program), text, name.encode(), 0, None, None):
         raise BuildError(f"{source.path}: {prefix} could not start (status {status})")
     try:
-        if call(
-            "CompileProgram", program, len(options), (c_char_p * len(options))(*map(str.encode, options))
-        ):
+        words = (c_char_p * len(options))(*map(str.encode, options))
+        if call("CompileProgram", program, len(options), words):
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace").strip()
             raise BuildError(f"{source.path} does not compile:\n{log}")
         return fetch(product)

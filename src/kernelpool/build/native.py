@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernelpool.build.atomics import has_float_atomics
 from kernelpool.build.languages import Binary
-from kernelpool.build.signature import kernel_of, kernels_of
+from kernelpool.build.signature import kernel_of, kernels_of, required_block
 from kernelpool.errors import BuildError, ManifestError
 from kernelpool.isa import containers, cubin
 from kernelpool.isa.errors import naming
@@ -82,26 +82,31 @@ def lower(launch: Launch, known: Guarantees, binary: Binary) -> tuple[Launch, li
 
 def _launch_faults(launch: Launch, binary: Binary) -> list[str]:
     kernel, arch = kernel_of(binary.image, binary.notes["entry"]), binary.notes["arch"]
+    most, required = min(kernel.most_threads or MOST_THREADS, MOST_THREADS), required_block(kernel)
     if isinstance(kernel, cubin.Kernel):
-        most, required, static = kernel.most_threads, kernel.required_block, kernel.shared_bytes
-        static -= _CUDA_RESERVED_SHARED * (static >= _CUDA_RESERVED_SHARED and int(arch[3:]) >= 90)
-        most = min(most or MOST_THREADS, 4 * 32 * (512 // (-(-max(kernel.registers, 1) // 8) * 8)))
+        most, static = min(most, _threads_that_fit(kernel.registers)), kernel.shared_bytes
+        if static >= _CUDA_RESERVED_SHARED and int(arch.removeprefix("sm_")) >= 90:
+            static -= _CUDA_RESERVED_SHARED  # the cubin counts it, and the limit does not
     else:
-        most, static = kernel.metadata.get(".max_flat_workgroup_size"), kernel.descriptor.lds_bytes
-        required = kernel.metadata.get(".reqd_workgroup_size")
-    most = min(most, MOST_THREADS) if isinstance(most, int) else MOST_THREADS
+        static = kernel.descriptor.lds_bytes
     block, faults = (*launch.block, 1, 1)[:3], []
     if not 1 <= len(launch.block) <= 3 or min(block) < 1:
         faults.append("block must be one to three positive sizes")
     elif math.prod(block) > most:
         faults.append(f"the block has {math.prod(block)} threads, and the kernel takes at most {most}")
-    elif isinstance(required, list | tuple) and block != tuple(required):
-        faults.append(f"the block is {block}, and the kernel was compiled for {tuple(required)}")
+    elif required and block != required:
+        faults.append(f"the block is {block}, and the kernel was compiled for {required}")
     if launch.shared < 0 or static + launch.shared > shared_limit(arch):
         faults.append(f"{static} + {launch.shared} bytes of shared memory do not fit {shared_limit(arch)}")
     if vendor_of(arch) == "amd" and (launch.cluster or launch.dependent):
         faults.append("AMD GPUs have no clusters and no dependent launch")
     return faults
+
+
+def _threads_that_fit(registers: int) -> int:
+    """Each quarter of an NVIDIA SM has 512 registers for each lane, and gives them to warps in eights."""
+    allotted = 8 * math.ceil(max(registers, 1) / 8)
+    return 4 * (512 // allotted) * 32
 
 
 def definitions(source: Source) -> dict[str, str]:
