@@ -46,9 +46,28 @@ def split_fp16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def dot_decoded(x: tl.tensor, w: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total [M, N] + x [M, K] @ w.T, for bf16 or fp16 x and the result of `decode`, w [N, K]."""
-    if x.dtype == tl.float16:
-        x, low = split_fp16(x)
-        total = tl.dot(low, w.T, total)
-    return tl.dot(x, w.T, total)
+def dot(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    total: tl.tensor,
+    NATIVE: tl.constexpr = False,
+    PAIRED: tl.constexpr = False,
+) -> tl.tensor:
+    """total [M, N] + x [M, K] @ w.T, for MXFP4 w [N, K/2]. x is MXFP4 too, or 16-bit with None for scales.
+
+    NATIVE uses the scaled instructions of gfx950, which take neither fp16 x nor PAIRED weights.
+    """
+    if NATIVE:
+        return tl.dot_scaled(
+            x, x_scales, "bf16" if x_scales is None else "e2m1", w.T, w_scales, "e2m1", total
+        )
+    else:
+        if x_scales is not None:
+            x = decode(x, x_scales)
+        weights = decode(w, w_scales, PAIRED).T
+        if x.dtype == tl.float16:
+            x, low = split_fp16(x)
+            total = tl.dot(low, weights, total)
+        return tl.dot(x, weights, total)

@@ -13,6 +13,7 @@ from kernelpool.kernels.common.describe import (
     pointers,
     vectorisable,
 )
+from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
 from kernelpool.kernels.common.split_k import counter_workspace
 from kernelpool.kernels.gemm_a16w4.arranged import arranging
 from kernelpool.kernels.gemm_a16w4.hopper_kernel import Geometry, hopper_mxfp4
@@ -51,8 +52,8 @@ def kernel(
     layout: str = "",
 ) -> Manifest:
     """`early` bytes of each row are asked into L2 before the wait. `aligned` is about x and out."""
-    if bk not in (128, 256) or bm % (8 * share) or stages < 3:
-        raise ValueError("needs bk of 128 or 256, 8 rows of x for each sharing block, and 3 stages")
+    if bk not in (128, 256) or bm % (8 * share) or not 3 <= stages <= 16 // parts:
+        raise ValueError("needs bk of 128 or 256, 8 rows of x for each sharing block, and 3 to 16 stages")
     operands, planes = Operands(x, out, bias, layout), 2 if x == "fp16" else 1
     needs = [*operands.conditions, *in_words("w"), "w_scale.stride1 == 1", "w_layout != 'shuffled'"]
     needs.append(f"cdiv(k, {parts * bk}) >= {split}")
@@ -83,7 +84,7 @@ def kernel(
         warps=warps,
         dependent=True,
         cluster=[share] if share > 1 else [],
-        shared=stages * parts * (bn * bk // 2 + 16) + 16,
+        shared=stages * parts * bn * bk // 2 + BARRIER_BYTES.value,
         maxnreg=min(2048 // (warps * resident), 255),
     )
     return Manifest(requires=tuple(needs), launches=(*before, main), workspace=tuple(workspace))
@@ -125,7 +126,7 @@ def _tilings(rows: int, problem: Mxfp4Gemm, target: Target) -> Iterator[Paramete
     widest = min(max(next_pow2(rows), 8), 256)
     for bm in sorted({widest, widest // 2 if widest > 32 else widest, min(widest, 64)}):
         for (bn, bk, parts, resident), share in itertools.product(_SHAPES[max(bm, 16)], (1, 2, 4)):
-            stages = min((228 * 1024 // resident - 2048) // (parts * bk * (2 * bm + bn // 2)), 8)
+            stages = min((228 * 1024 // resident - 2048) // (parts * bk * (2 * bm + bn // 2)), 8, 16 // parts)
             tiles = cdiv(rows, bm) * cdiv(problem.n, bn * share) * share
             for split in {1, *(min(max(target.cus * blocks // tiles, 1), 8) for blocks in (1, resident))}:
                 if cdiv(problem.k, bk * parts) >= split and stages >= 3 and bm >= 8 * share:

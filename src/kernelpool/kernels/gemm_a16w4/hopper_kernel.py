@@ -19,8 +19,8 @@ from triton.language import debug_barrier, swizzle2d
 
 from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.gemm_a16w4 import hopper_ring as ring
+from kernelpool.kernels.common.hopper import ptx, ring
+from kernelpool.kernels.gemm_a16w4 import hopper_ring as stages
 from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 from kernelpool.kernels.gemm_a16w4.early import prefetch_rows
 from kernelpool.kernels.gemm_a16w4.hopper_epilogue import finish
@@ -98,7 +98,7 @@ def _decode(
 
 @gluon.jit
 def hopper_mxfp4(
-    w_map: gl.base_value,  # int32 [1, N, K/8]; `ring.tensor_maps` finds these two by position and this name
+    w_map: gl.base_value,  # int32 [1, N, K/8]; `ptx.tensor_map` finds these two by position and this name
     x_map: gl.base_value,  # bf16 [1, planes * M, K]
     w: gl.tensor,
     w_scale: gl.tensor,
@@ -129,14 +129,14 @@ def hopper_mxfp4(
     first = gl.program_id(1) * rounds // G.split
     rounds = (gl.program_id(1) + 1) * rounds // G.split - first
 
-    maps = ring.tensor_maps()
-    warp = weights.warp()
+    maps = ptx.tensor_map("hopper_mxfp4", 0), ptx.tensor_map("hopper_mxfp4", 1)
+    warp = ptx.warp().to(gl.uint32)
     team = (warp // (G.bn // 16)).to(gl.int32) if G.parts > 1 else gl.to_tensor(0)
     is_loader = warp % (G.bn // 16) == team % 4  # so that each scheduler has its share of them
     if is_loader:
         ptx.prefetch_map(maps[0])
         ptx.prefetch_map(maps[1])
-    ring.init_barriers(G)
+    stages.init_barriers(G)
     count = gl.minimum(rounds * SPAN, groups - first * SPAN)
     if down == 0:
         prefetch_rows(
@@ -159,7 +159,7 @@ def hopper_mxfp4(
     scales = _load_scales(scale_rows, step, groups, G)
     if is_loader:
         for turn in range(gl.minimum(G.stages, rounds)):
-            ring.fill(maps, (w_row, x_row), tiles_m == 1, turn * G.parts + team, step + turn * G.parts, G)
+            stages.fill(maps, (w_row, x_row), tiles_m == 1, turn * G.parts + team, step + turn * G.parts, G)
     running = warpgroup_mma_init(gl.full([G.parts * G.bn, G.bm], 0.0, gl.float32, MMA))
     stage, parity = team, gl.to_tensor(0)
     # There is always a round. Given a loop that might not run at all, ptxas would serialise each wgmma.
@@ -170,21 +170,21 @@ def hopper_mxfp4(
         # A stage that no later step needs is not released, so that no block signals one that has ended.
         refills = (done > 0) & (done + (G.stages - 1) < rounds)
         spent = gl.where(stage < G.parts, stage + (G.stages - 1) * G.parts, stage - G.parts)
-        ptx.wait(ring.full(stage, G), parity)
-        words = weights.load_words(ring.w_tile(stage, G), offset, 0, G.bk // 2, G.repair)
+        ptx.wait(ring.full(stage), parity)
+        words = weights.load_words(stages.w_tile(stage, G), offset, 0, G.bk // 2, G.repair)
         for chunk in gl.static_range(CHUNKS):
             current = words
             if chunk + 1 < CHUNKS:
-                words = weights.load_words(ring.w_tile(stage, G), offset, chunk + 1, G.bk // 2, G.repair)
+                words = weights.load_words(stages.w_tile(stage, G), offset, chunk + 1, G.bk // 2, G.repair)
             left = _decode(current, factors, overflows, chunk, MMA)
             right = x_tiles.index(stage * CHUNKS + chunk).permute((1, 0))
             running = warpgroup_mma(left, right, running, is_async=True)
             running = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(running,)))
             if chunk == 0 and refills:
-                ptx.arrive_as_warp(ring.empty(spent, G), gl.to_tensor(0), G.share)
+                ptx.arrive_as_warp(ring.empty(spent), gl.to_tensor(0), G.share)
         if refills & is_loader:
-            ptx.wait(ring.empty(spent, G), parity ^ (stage < G.parts).to(gl.int32))
-            ring.fill(maps, (w_row, x_row), tiles_m == 1, spent, step + (G.stages - 1) * G.parts, G)
+            ptx.wait(ring.empty(spent), parity ^ (stage < G.parts).to(gl.int32))
+            stages.fill(maps, (w_row, x_row), tiles_m == 1, spent, step + (G.stages - 1) * G.parts, G)
         wraps = stage >= (G.stages - 1) * G.parts
         stage, parity = gl.where(wraps, team, stage + G.parts), parity ^ wraps.to(gl.int32)
         step += G.parts

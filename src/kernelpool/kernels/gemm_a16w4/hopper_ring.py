@@ -8,38 +8,15 @@ barriers are at the very end. Triton sees none of their use, so it never makes t
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.common.hopper import ptx, ring
 from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK, thread
-
-
-@gluon.jit
-def tensor_maps() -> gl.tuple:
-    """Gluon gives no address of one. They are the first parameters, each followed by six integers."""
-    w_map = gl.inline_asm_elementwise(
-        "mov.u64 $0, hopper_mxfp4_param_0; cvta.param.u64 $0, $0;", "=l", [], gl.int64, True, 1
-    )
-    return w_map, gl.inline_asm_elementwise(
-        "mov.u64 $0, hopper_mxfp4_param_7; cvta.param.u64 $0, $0;", "=l", [], gl.int64, True, 1
-    )
-
-
-@gluon.jit
-def full(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    """Completes when a stage has landed."""
-    return ((ptx.shared_start() + ptx.shared_size()) & -16) - 16 * (G.stages * G.parts - stage)
-
-
-@gluon.jit
-def empty(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    """Completes when the team is done with a stage, in every block that shares its x."""
-    return full(stage, G) + 8
 
 
 @gluon.jit
 def init_barriers(G: gl.constexpr) -> None:
     if thread() < G.stages * G.parts:
-        ptx.init_barrier(full(thread().to(gl.int32), G), 1)
-        ptx.init_barrier(empty(thread().to(gl.int32), G), G.bn // 16 * G.share)
+        ptx.init_barrier(ring.full(thread().to(gl.int32)), 1)
+        ptx.init_barrier(ring.empty(thread().to(gl.int32)), G.bn // 16 * G.share)
     ptx.publish_barriers()
 
 
@@ -54,7 +31,7 @@ def fill(
 ) -> None:
     """One warp loads a step's w, and its block's share of the rows of x into every block of the cluster."""
     w_row, x_row = corner
-    barrier, zero = full(stage, G), gl.to_tensor(0)
+    barrier, zero = ring.full(stage), gl.to_tensor(0)
     ptx.expect(barrier, G.bk * (2 * G.bm + G.bn // 2))
     ptx.load_box(w_tile(stage, G), maps[0], (step * (G.bk // 8), w_row, zero), once, barrier, zero, 1)
     own = gl.program_id(0) % G.share * (G.bm // G.share)

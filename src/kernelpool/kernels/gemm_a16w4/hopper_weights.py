@@ -8,6 +8,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
 from kernelpool.kernels.common import mxfp4_ptx
+from kernelpool.kernels.common.hopper import ptx
 
 CHUNK = gl.constexpr(64)  # of K: one swizzle atom of x, and one `ldmatrix` of w
 _LOAD_GROUP = gl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
@@ -15,25 +16,14 @@ _LOAD_CHUNK = gl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2
 
 
 @gluon.jit
-def instruction(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, args: gl.tuple) -> gl.tensor:
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, args, gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def thread() -> gl.tensor:
-    return gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.uint32, is_pure=True, pack=1)
-
-
-@gluon.jit
-def warp() -> gl.tensor:
-    """The shuffle tells ptxas that it is the same in every lane."""
-    return instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", (thread() // 32,)).to(gl.uint32)
+    return ptx.value_of("mov.u32 $0, %tid.x;").to(gl.uint32)
 
 
 @gluon.jit
 def of_quad(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
     """The value in that lane of this thread's quad."""
-    return instruction("shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;", "=r,r,r", (value, lane))
+    return ptx.run("shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;", "=r,r,r", (value, lane))
 
 
 @gluon.jit
@@ -42,7 +32,7 @@ def in_any_lane(value: gl.tensor) -> gl.tensor:
     text: gl.constexpr = (
         "{ .reg .pred p; setp.ne.b32 p, $1, 0; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p; }"
     )
-    return instruction(text, "=r,r", (value,)) != 0
+    return ptx.run(text, "=r,r", (value,)) != 0
 
 
 @gluon.jit
@@ -103,4 +93,4 @@ def load_scales(rows: gl.tuple, first_group: gl.tensor, groups: gl.tensor) -> gl
     """Of four groups, one for each lane of a quad. Beyond K both operands are zero, and the last repeats."""
     text: gl.constexpr = "ld.global.L2::256B.u8 $0, [$1];"
     group = gl.minimum(first_group + (thread() % 4).to(gl.int32), groups - 1).to(gl.uint32)
-    return instruction(text, "=r,l", (rows[0] + group,)), instruction(text, "=r,l", (rows[1] + group,))
+    return ptx.run(text, "=r,l", (rows[0] + group,)), ptx.run(text, "=r,l", (rows[1] + group,))

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, pointers, vectorisable
+from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
 from kernelpool.kernels.gemm_a16w4.hopper import matrix_map, x_source
 from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands, in_words, size_args, strides
 from kernelpool.kernels.gemm_a16w4.persistent_kernel import Geometry, persistent_mxfp4
@@ -61,7 +62,7 @@ def kernel(
         {"GEOMETRY": " ".join(map(str, dataclasses.astuple(g)))},
         dependent=True,
         cluster=[share] if share > 1 else [],
-        shared=g.arena_bytes + g.control_bytes + 1024,
+        shared=g.arena_bytes + BARRIER_BYTES.value + 1024,
         maxnreg=_launch_registers(bm, g.consumers),
     )
     return Manifest(requires=tuple(needs), launches=(*before, main), workspace=tuple(workspace))
@@ -74,7 +75,7 @@ def _launch_registers(bm: int, consumers: int) -> int:
 
 def _geometry(bm: int, bn: int, share: int, repair: int) -> Geometry:
     consumers, stage_bytes, buffer_bytes = bn // 64, 128 * bm + 32 * bn, 2 * bm * bn
-    room = shared_limit("sm_90") - _SPARE_BYTES - buffer_bytes - 16 * (_MOST_STAGES + 1)
+    room = shared_limit("sm_90") - _SPARE_BYTES - buffer_bytes - BARRIER_BYTES.value
     stages = min(room // stage_bytes, _MOST_STAGES)
     producer_registers = 32 if consumers == 3 else 40
     spare = _launch_registers(bm, consumers) * (consumers + 1) - producer_registers
@@ -87,7 +88,6 @@ def _geometry(bm: int, bn: int, share: int, repair: int) -> Geometry:
         repair=repair,
         stage_bytes=stage_bytes,
         arena_bytes=stages * stage_bytes + buffer_bytes,
-        control_bytes=16 * (stages + 1),
         consumer_registers=min(spare // consumers // 8 * 8, 256),
         producer_registers=producer_registers,
     )

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kernelpool.kernels.common import mxfp4_ptx
-from kernelpool.kernels.common.hopper import ptx, schedule
+from kernelpool.kernels.common.hopper import ptx, ring, schedule
 from kernelpool.kernels.common.hopper.schedule import Sizes
 from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 from kernelpool.kernels.gemm_a16w4 import persistent_fp16 as fp16
@@ -33,7 +33,6 @@ class Geometry:
     repair: int
     stage_bytes: int
     arena_bytes: int  # the stages, and then each consumer's buffer for the output
-    control_bytes: int
     consumer_registers: int
     producer_registers: int
     # For `schedule`.
@@ -59,19 +58,14 @@ def _geometry(text: str) -> Geometry:
     return Geometry(*[gl.constexpr(int(word)) for word in text.split()])
 
 
-@gluon.constexpr_function
-def _map_text(index: int) -> str:
-    return f"mov.u64 $0, persistent_mxfp4_param_{7 * index}; cvta.param.u64 $0, $0;"
-
-
 @gluon.jit
 def _tensor_map(INDEX: gl.constexpr) -> gl.tensor:
-    return gl.inline_asm_elementwise(_map_text(INDEX), "=l", [], gl.int64, True, 1)
+    return ptx.tensor_map("persistent_mxfp4", INDEX)
 
 
 @gluon.jit
 def _x_tile(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return ((schedule.full(0, G) - G.arena_bytes) & -1024) + stage * G.stage_bytes
+    return ((ring.full(0) - G.arena_bytes) & -1024) + stage * G.stage_bytes
 
 
 @gluon.jit
@@ -83,14 +77,14 @@ def _w_tile(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
 def _leave(G: gl.constexpr) -> None:
     """Were a consumer to return to Triton's loop over partitions, ptxas would serialise each wgmma."""
     schedule.leave(G)
-    weights.instruction("exit;", "=r", ())
+    ptx.run("exit;", "=r", ())
 
 
 @gluon.jit
 def _produce(sizes: Sizes, ahead: gl.tensor, G: gl.constexpr) -> None:
     """This is a whole warpgroup only because a cluster's barrier would wait for an idle warp too."""
     schedule.enter(G)
-    role = weights.warp() % 4
+    role = ptx.warp().to(gl.uint32) % 4
     if role == 0:
         _load_tiles(sizes, G)
     elif role == 1:
@@ -105,7 +99,7 @@ def _produce(sizes: Sizes, ahead: gl.tensor, G: gl.constexpr) -> None:
 @gluon.jit
 def _load_tiles(sizes: Sizes, G: gl.constexpr) -> None:
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
-    stage, parity, zero = gl.to_tensor(0), gl.to_tensor(1), gl.to_tensor(0)
+    cursor, zero = ring.start(True), gl.to_tensor(0)
     own_row = schedule.mate(G) * (G.bm // G.share_x)
     ptx.prefetch_map(_tensor_map(0))
     ptx.prefetch_map(_tensor_map(1))
@@ -114,14 +108,14 @@ def _load_tiles(sizes: Sizes, G: gl.constexpr) -> None:
         gdc_wait()
         gdc_launch_dependents()
         for step in range(sizes.steps):
-            full = schedule.full(stage, G)
-            ptx.wait(schedule.empty(stage, G), parity)
+            stage = ring.await_room(cursor)
+            full = ring.full(stage)
             ptx.expect(full, G.stage_bytes)
             of_w, of_x = (step * (_W_BYTES // 4), w_row, zero), (step * CHUNK, x_row + own_row, zero)
             ptx.load_box(_w_tile(stage, G), _tensor_map(1), of_w, False, full, zero, 1)
             to = _x_tile(stage, G) + own_row * (2 * CHUNK)
             ptx.load_box(to, _tensor_map(0), of_x, False, full, zero, G.share_x)
-            stage, parity = schedule.advance(stage, parity, G)
+            cursor = ring.advance(cursor, G.stages)
 
 
 @gluon.jit
@@ -135,7 +129,7 @@ def _consume(
 ) -> None:
     schedule.enter(G)
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
-    stage, parity = gl.to_tensor(0), gl.to_tensor(0)
+    cursor = ring.start(False)
     warp_row = 64 * INDEX + (weights.thread() // 32 % 4 * 16).to(gl.int32)
     offset = weights.word_offset(warp_row.to(gl.uint32), _W_BYTES, G.repair)
     buffer = _x_tile(G.stages, G) + INDEX * G.bm * 128
@@ -145,15 +139,13 @@ def _consume(
     scales = weights.load_scales(rows, 0, vectors.groups)
     for tile in range(first_tile, last_tile, stride):
         corner, bias = (w_row + 64 * INDEX, x_row), _load_bias(vectors, w_row + warp_row, sizes.n)
-        sums, units, stage, parity = _sum(
-            sizes, vectors.groups, rows, scales, offset, stage, parity, X_FP16, G
-        )
+        sums, units, cursor = _sum(sizes, vectors.groups, rows, scales, offset, cursor, X_FP16, G)
         # The last products hide finding the next tile, and the epilogue hides loading its first scales.
         _, x_row, w_row = schedule.place(gl.minimum(tile + stride, last_tile - 1), sizes, G)
         rows = weights.scale_rows(vectors.scales, vectors.scale_stride, w_row + warp_row, sizes.n)
         scales = weights.load_scales(rows, 0, vectors.groups)
         sums = sums_of.settled(sums)
-        _release(schedule.before(stage, G), G)
+        _release(ring.before(cursor, G.stages), G)
         if X_FP16:
             sums = sums_of.scaled(sums, fp16.values_of(units))
         if vectors.has_bias:
@@ -174,7 +166,7 @@ def _load_bias(vectors: Vectors, warp_row: gl.tensor, n: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _release(stage: gl.tensor, G: gl.constexpr) -> None:
-    ptx.arrive_as_warp(schedule.empty(stage, G), gl.to_tensor(0), G.share_x)
+    ptx.arrive_as_warp(ring.empty(stage), gl.to_tensor(0), G.share_x)
 
 
 @gluon.jit
@@ -184,8 +176,7 @@ def _sum(
     rows: gl.tuple,
     scales: gl.tuple,
     offset: gl.tensor,
-    stage: gl.tensor,
-    parity: gl.tensor,
+    cursor: gl.tuple,
     FP16: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
@@ -193,11 +184,11 @@ def _sum(
     sums, units = sums_of.zeros(G.bm), fp16.usual_units()
     factors, wanted = _factors(scales, FP16)
     scales = weights.load_scales(rows, 4, groups)
-    words = _words(stage, parity, offset, G)
+    words = _words(cursor, offset, G)
     # There is always a step. Given a loop that might not run at all, ptxas would serialise each wgmma.
     step, has_step = gl.to_tensor(0), gl.to_tensor(True)
     while has_step:
-        lane, x = (step & 1) * 2, _x_tile(stage, G)
+        lane, x = (step & 1) * 2, _x_tile(cursor[0], G)
         first, second = weights.of_quad(factors, lane), weights.of_quad(factors, lane + 1)
         if FP16:
             sums, units = fp16.in_units(sums, units, weights.of_quad(wanted, lane))
@@ -207,22 +198,22 @@ def _sum(
             sums, units = fp16.in_units(sums, units, weights.of_quad(wanted, lane + 1))
         sums = _multiply(sums, words[2:], second, x + CHUNK, FP16)
         if step > 0:
-            _release(schedule.before(stage, G), G)
-        stage, parity = schedule.advance(stage, parity, G)
+            _release(ring.before(cursor, G.stages), G)
+        cursor = ring.advance(cursor, G.stages)
         step += 1
         has_step = step < sizes.steps
         if has_step:
-            words = _words(stage, parity, offset, G)
+            words = _words(cursor, offset, G)
         if step & 1 == 0:
             factors, wanted = _factors(scales, FP16)
             scales = weights.load_scales(rows, 2 * step + 4, groups)
         sums_of.await_all_but_last()
-    return sums, units, stage, parity
+    return sums, units, cursor
 
 
 @gluon.jit
-def _words(stage: gl.tensor, parity: gl.tensor, offset: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    ptx.wait(schedule.full(stage, G), parity)
+def _words(cursor: gl.tuple, offset: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    stage = ring.await_loads(cursor)
     return weights.load_words(_w_tile(stage, G), offset, 0, _W_BYTES, G.repair)
 
 

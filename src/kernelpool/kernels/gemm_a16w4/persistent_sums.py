@@ -7,7 +7,8 @@ each four values, the first two are of the thread's upper row of w and the other
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from kernelpool.kernels.gemm_a16w4.hopper_weights import instruction, thread
+from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.gemm_a16w4.hopper_weights import thread
 
 # A wgmma descriptor without its address: rows of 128 bytes, swizzled, with 1024 bytes to each eight.
 _DESCRIPTOR = gl.constexpr(1 << 62 | 64 << 32 | 1 << 16)
@@ -52,7 +53,7 @@ def multiply(sums: gl.tuple, upper: gl.tuple, lower: gl.tuple, x: gl.tensor, FP1
 
 @gluon.jit
 def await_all_but_last() -> None:
-    instruction("wgmma.wait_group.sync.aligned 1;", "=r", ())
+    ptx.run("wgmma.wait_group.sync.aligned 1;", "=r", ())
 
 
 @gluon.jit
@@ -100,18 +101,18 @@ def store(
     quarter = thread() // 32 % 4
     start = (lane // 16 * 8 + lane % 8) * 128 + ((2 * quarter + lane // 8 % 2) ^ (lane % 8)) * 16
     await_stores()
-    instruction("bar.sync $1, 128;", "=r,r", (barrier,))
+    ptx.run("bar.sync $1, 128;", "=r,r", (barrier,))
     for first in gl.static_range(0, len(sums), 8):
         address = buffer + start.to(gl.int32) + 256 * first
         args = (address,) + sums[first : first + 8]  # noqa: RUF005
-        instruction(_write_text(FP16), "=r,r,f,f,f,f,f,f,f,f", args)
-    instruction("fence.proxy.async.shared::cta; bar.sync $1, 128;", "=r,r", (barrier,))
+        ptx.run(_write_text(FP16), "=r,r,f,f,f,f,f,f,f,f", args)
+    ptx.run("fence.proxy.async.shared::cta; bar.sync $1, 128;", "=r,r", (barrier,))
     text: gl.constexpr = """@$5 cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, 0}], [$4];
         cp.async.bulk.commit_group;"""
-    instruction(text, "=r,l,r,r,r,b", (out_map, corner[0], corner[1], buffer, is_first))
+    ptx.run(text, "=r,l,r,r,r,b", (out_map, corner[0], corner[1], buffer, is_first))
 
 
 @gluon.jit
 def await_stores() -> None:
     """Until TMA has read the buffer."""
-    instruction("cp.async.bulk.wait_group.read 0;", "=r", ())
+    ptx.run("cp.async.bulk.wait_group.read 0;", "=r", ())

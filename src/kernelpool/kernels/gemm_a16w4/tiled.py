@@ -102,16 +102,10 @@ def tiled_mxfp4(
         right = _load_values(w, w_row, group, groups, GROUPS, 16, W_LAYOUT)
         right_scales = _load_scales(w_scale, w_row, group, groups, GROUPS, W_SCALE_LAYOUT)
         left = _load_values(x, x_row, group, groups, GROUPS, 32 if x_scale is None else 16, "")
+        left_scales = None
         if x_scale is not None:
             left_scales = _load_scales(x_scale, x_row, group, groups, GROUPS, X_SCALE_LAYOUT)
-        if NATIVE and x_scale is None:
-            total = tl.dot_scaled(left, None, "bf16", right.T, right_scales, "e2m1", total)
-        elif NATIVE:
-            total = tl.dot_scaled(left, left_scales, "e2m1", right.T, right_scales, "e2m1", total)
-        else:
-            if x_scale is not None:
-                left = mxfp4.decode(left, left_scales)
-            total = mxfp4.dot_decoded(left, mxfp4.decode(right, right_scales, W_LAYOUT == "paired"), total)
+        total = mxfp4.dot(left, left_scales, right, right_scales, total, NATIVE, W_LAYOUT == "paired")
 
     inside, is_last = (rows < m)[:, None] & (columns < n)[None, :], True
     if partials is not None:
