@@ -1,6 +1,5 @@
 """2-D convolution."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from kernelpool.dispatch import dispatcher
 from kernelpool.kernels.conv2d import vendor
 from kernelpool.ops.checks import HALVES, require_dtype, require_shape, sum_of_products
 from kernelpool.ops.matrices import as_slice, is_sliced
+from kernelpool.ops.peers import Peer, unprepared
 from kernelpool.ops.schemas.conv2d import Axis, Conv
 from kernelpool.problem import dtype_name
 from kernelpool.runtime.op import Binding, Call, Data, Expected, Op, Rewrite, Spec
@@ -185,9 +185,8 @@ def _backward(
     return of_x[..., : rows.size, : columns.size], of_w, None if bias is None else of_bias
 
 
-def _peers(problem: Conv) -> dict[str, Callable[..., Callable[[], Tensor]]]:
-    def as_given(*flat: Any) -> Callable[[], Tensor]:
-        return functools.partial(vendor.convolve_searched, *flat)
+def _peers(problem: Conv) -> dict[str, Peer]:
+    as_given = unprepared(vendor.convolve_searched)
 
     def in_nchw(x: Tensor, w: Tensor, *rest: Any) -> Callable[[], Tensor]:
         return as_given(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in (x, w)), *rest)

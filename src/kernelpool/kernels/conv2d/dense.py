@@ -16,6 +16,7 @@ from kernelpool.kernels.conv2d.repack import after_repacking
 from kernelpool.manifest import Manifest
 from kernelpool.manifest.expression import evaluate
 from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
 
 _ALIGNMENT = 1024
@@ -77,7 +78,7 @@ def _has_room(places: int | str, staged: int | str) -> str:
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
-    if problem.dtype not in describe.HALVES or problem.g > 1 or problem.c % 8 or problem.k % 8:
+    if problem.dtype not in HALVES or problem.g > 1 or problem.c % 8 or problem.k % 8:
         return
     if tuple(describe.filter_class(problem).values()) != (3, 3, 1, 1):
         return

@@ -15,6 +15,7 @@ from kernelpool.kernels.conv2d.pixels import inside, offset, source
 from kernelpool.kernels.conv2d.prefetch import fetch_ahead
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
 
 MOST_TAPS = 81
@@ -138,7 +139,7 @@ def kernel(
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     taps = problem.terms
-    if problem.dtype not in describe.HALVES or problem.cg > 1 or taps > MOST_TAPS:
+    if problem.dtype not in HALVES or problem.cg > 1 or taps > MOST_TAPS:
         return
     common = describe.operand_class(problem) | describe.filter_class(problem)
     common |= {"warps": _LANES // lanes_of(target)}

@@ -8,7 +8,6 @@ from kernelpool.manifest import Arg
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.target import Target
 
-HALVES = ("bf16", "fp16")
 WIDEST_VECTOR = 8
 LETTERS = {"x": "x", "w": "w", "y": "out"}
 LARGEST_SHARE = 1 << 16

@@ -12,6 +12,7 @@ from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.pixels import inside, locate, offset, source, store_one_by_one, store_sums
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
 
 WIDEST_GROUP = 32
@@ -87,7 +88,7 @@ def kernel(
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     cg, kg = problem.cg, problem.kg
-    if problem.dtype not in describe.HALVES or problem.g == 1 or not 1 < max(cg, kg) <= WIDEST_GROUP:
+    if problem.dtype not in HALVES or problem.g == 1 or not 1 < max(cg, kg) <= WIDEST_GROUP:
         return
     for bm, side in ((128, 32), (128, 16)):
         if groups := side // max(cg, kg):

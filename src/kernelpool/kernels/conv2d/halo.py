@@ -13,6 +13,7 @@ from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.halo_kernel import halo_mma
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
 
 MOST_WEIGHT_REGISTERS = 128
@@ -124,7 +125,7 @@ def kernel(
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     rows, columns = problem.rows, problem.columns
-    if problem.dtype not in describe.HALVES or rows.dilation * columns.dilation > 1:
+    if problem.dtype not in HALVES or rows.dilation * columns.dilation > 1:
         return
     if problem.c % 8 or problem.k % 8 or max(problem.cg, problem.kg // 8) > WIDEST_GROUP:
         return

@@ -6,6 +6,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.conv2d import warp_ptx as warp
 from kernelpool.kernels.conv2d.pixels import inside, offset
 
@@ -21,7 +22,7 @@ def _by_first_thread(instructions: str, parameter: int) -> str:
 @gluon.jit
 def _on_box(TEXT: gl.constexpr, PARAMETER: gl.constexpr, place: gl.tuple, others: gl.tuple) -> None:
     text: gl.constexpr = _by_first_thread(TEXT, PARAMETER)
-    gl.inline_asm_elementwise(text, "=&r" + ",r" * (4 + len(others)), place + others, gl.int32, False, 1)
+    ptx.run(text, "=&r" + ",r" * (4 + len(others)), place + others)
 
 
 @gluon.jit

@@ -13,6 +13,7 @@ from kernelpool.kernels.conv2d.implicit_kernel import implicit_gemm
 from kernelpool.kernels.conv2d.repack import after_repacking
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
 
 _AREA = "rows.outputs * columns.outputs"
@@ -44,6 +45,7 @@ def kernel(
     `xv`, `wv` and `yv` are vector widths: over channels, or over pixels where `planar` has "x" or "y".
     """
     is_pointwise, planar_x, planar_y = form == "pointwise", "x" in planar, "y" in planar
+    packed_y = is_pointwise or planar_y or yv > 1  # any other kernel also takes an NCHW output
     requires = [*describe.operands(dtype, bias), *_FORMS[form], *([] if wide else describe.NARROW)]
     requires += [f"cg % {wv} == 0", *describe.vectors("w", wv)]
     if form == "any" and not wide:
@@ -57,7 +59,7 @@ def kernel(
         requires += _planes("out", yv)
     else:
         requires += [f"kg % {yv} == 0", *describe.vectors("out", yv)]
-        requires += [describe.packed_pixels("out")] if is_pointwise else []
+        requires += [describe.packed_pixels("out")] if packed_y else []
     shape = (bn, bm) if planar_y else (bm, bn)
     if split > 1:
         if not cluster_sum.suits(*shape, warps) or shape[0] % split:
@@ -71,7 +73,7 @@ def kernel(
     args += describe.prefetch_arguments(grid, 0 if "x" in repack else ahead)
     args += describe.prefetch_arguments(grid, 0 if "w" in repack else describe.ALL_AT_ONCE, "w", "w_ahead")
     tile = {"bm": bm, "bn": bn, "bk": bk, "split": split, "planar_x": planar_x, "planar_y": planar_y}
-    tile |= {"one_tap": form != "any", "pointwise": is_pointwise, "wide": bool(wide)}
+    tile |= {"one_tap": form != "any", "pointwise": is_pointwise, "packed_y": packed_y, "wide": bool(wide)}
     tile["lanes"] = max(wv, 1 if planar_x else xv)
     only = launch(
         implicit_gemm,
@@ -108,7 +110,7 @@ class Tile(NamedTuple):
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
-    if problem.dtype not in describe.HALVES:
+    if problem.dtype not in HALVES:
         return
     for access in _accesses(problem):
         tiles = _tiles(problem, target, access)

@@ -83,7 +83,7 @@ def implicit_gemm(
         sums = cluster_sum.total(sums, barrier, part, tile.split)
     if bias is not None:
         sums += biases.to(tl.float32)
-    if tile.pointwise or tile.planar_y:
+    if tile.packed_y:
         written = _packed_offset(written_pixel, ys, area, tile.planar_y)
     else:
         image, row, column = locate(written_pixel, rows, columns)

@@ -18,6 +18,7 @@ from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.pixels import inside, offset, source
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
 
 COLUMNS = gl.constexpr(64)
@@ -229,7 +230,7 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     depth = _depth(columns.taps, c)
     held = depth * (problem.r + min(problem.r, problem.s))
     if (
-        problem.dtype in describe.HALVES
+        problem.dtype in HALVES
         and problem.g == problem.d == 1
         and c < 16
         and depth <= 64

@@ -11,6 +11,7 @@ from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.pixels import inside, locate, offset, source, store_sums
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
 
 MOST_CHANNELS = 15
@@ -66,7 +67,7 @@ def kernel(dtype: str, bm: int, bn: int, bk: int, yv: int = 8, bias: int = 0, de
 
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
-    if problem.dtype in describe.HALVES and problem.g == 1 and problem.c <= MOST_CHANNELS:
+    if problem.dtype in HALVES and problem.g == 1 and problem.c <= MOST_CHANNELS:
         for bm in (128, 64):
             yield describe.operand_class(problem) | {
                 "bm": bm,

@@ -31,7 +31,7 @@ def _read(OPCODE: gl.constexpr, address: gl.tensor, COUNT: gl.constexpr) -> gl.t
 @gluon.jit
 def _write(OPCODE: gl.constexpr, address: gl.tensor, pairs: gl.tuple) -> None:
     text: gl.constexpr = _transfer(OPCODE, 2, len(pairs))
-    gl.inline_asm_elementwise(text, "=r,r" + ",r" * len(pairs), (address,) + pairs, gl.int32, False, 1)  # noqa: RUF005
+    ptx.run(text, "=r,r" + ",r" * len(pairs), (address,) + pairs)  # noqa: RUF005
 
 
 @gluon.jit
@@ -62,21 +62,15 @@ def copy_async(address: gl.tensor, pointer: gl.tensor, is_read: gl.tensor) -> No
     text: gl.constexpr = (
         "{ .reg .pred skip; not.pred skip, $3; cp.async.cg.shared.global [$1], [$2], 16, skip; }"
     )
-    gl.inline_asm_elementwise(text, "=r,r,l,b", [address, pointer, is_read], gl.int32, False, 1)
+    ptx.run(text, "=r,r,l,b", (address, pointer, is_read))
 
 
 @gluon.jit
 def copy_out(pointer: gl.tensor, address: gl.tensor, is_written: gl.tensor) -> None:
     """Move 16 bytes from shared to global memory."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 a, b, c, d; setp.ne.b32 p, $3, 0; ld.shared.v4.b32 {a, b, c, d}, [$2]; "
-        "@p st.global.v4.b32 [$1], {a, b, c, d}; }",
-        "=r,l,r,r",
-        [pointer, address, is_written.to(gl.int32)],
-        gl.int32,
-        False,
-        1,
-    )
+    text: gl.constexpr = """{ .reg .pred p; .reg .b32 a, b, c, d; setp.ne.b32 p, $3, 0;
+        ld.shared.v4.b32 {a, b, c, d}, [$2]; @p st.global.v4.b32 [$1], {a, b, c, d}; }"""
+    ptx.run(text, "=r,l,r,r", (pointer, address, is_written.to(gl.int32)))
 
 
 @gluon.jit
@@ -102,18 +96,18 @@ def scatter_out(pointer: gl.tensor, step: gl.tensor, address: gl.tensor, is_writ
 @gluon.jit
 def finish_copies() -> None:
     """Wait for every thread's copies."""
-    gl.inline_asm_elementwise("cp.async.wait_all; bar.sync 0;", "=r", [], gl.int32, False, 1)
+    ptx.run("cp.async.wait_all; bar.sync 0;", "=r", ())
 
 
 @gluon.jit
 def synchronise() -> None:
-    gl.inline_asm_elementwise("bar.sync 0;", "=r", [], gl.int32, False, 1)
+    ptx.run("bar.sync 0;", "=r", ())
 
 
 @gluon.jit
 def converge() -> None:
     """Synchronise the warp alone."""
-    gl.inline_asm_elementwise("bar.warp.sync -1;", "=r", [], gl.int32, False, 1)
+    ptx.run("bar.warp.sync -1;", "=r", ())
 
 
 @gluon.jit
@@ -169,6 +163,4 @@ def write_transposed(address: gl.tensor, pairs: gl.tuple) -> None:
 
 @gluon.jit
 def from_lane(value: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", [value, lane], gl.int32, False, 1
-    )
+    return ptx.run("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,r", (value, lane))

@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.conv2d import warp_ptx as warp
 
 
@@ -31,9 +32,7 @@ def _in_place(count: int, others: str) -> str:
 @gluon.jit
 def begin_products() -> None:
     """Products may now read what has been copied to shared memory, and the sums as they stand."""
-    gl.inline_asm_elementwise(
-        "fence.proxy.async.shared::cta; wgmma.fence.sync.aligned;", "=r", [], gl.int32, False, 1
-    )
+    ptx.run("fence.proxy.async.shared::cta; wgmma.fence.sync.aligned;", "=r", ())
 
 
 @gluon.jit
@@ -54,7 +53,7 @@ def multiply(left: gl.tensor, right: gl.tensor, sums: gl.tuple, dtype: gl.conste
 def end_products() -> None:
     """Close a batch of products, and wait for the batch before it."""
     text: gl.constexpr = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;"
-    gl.inline_asm_elementwise(text, "=r", [], gl.int32, False, 1)
+    ptx.run(text, "=r", ())
 
 
 @gluon.jit
