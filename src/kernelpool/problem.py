@@ -5,7 +5,7 @@ import functools
 import importlib
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -129,12 +129,15 @@ class Problem:
         return cls(**given)
 
 
-@functools.cache
-def _fields(kind: type[Problem]) -> dict[str, dataclasses.Field[Any]]:
+_once_for_each_class: Callable[..., Any] = functools.cache  # to mypy, a dataclass's class is not hashable
+
+
+@_once_for_each_class
+def _fields(kind: type[Problem]) -> dict[str, Any]:
     return {field.name: field for field in dataclasses.fields(kind)}
 
 
-@functools.cache
+@_once_for_each_class
 def _least_sizes(kind: type[Problem]) -> dict[str, int]:
     """A size is positive, unless its default is not."""
     sizes = (field for field in dataclasses.fields(kind) if field.type is int)

@@ -153,6 +153,8 @@ def test_validating_for_a_target_never_passes_having_built_nothing(cli, edit):
     [
         ('"cdiv(n, 64)"', "cdiv(n, 64)", "quote one that has a comma"),
         ('"cdiv(n, 64)"', "n / 64", "divide with //"),
+        ("origin: kernelpool examples", "origin:", "origin: expected text, found nothing"),
+        ("block: [64]", "block: 64", "block: expected a list, found a whole number"),
         ("kernelpool: 1", 'kernelpool: "1"', "starts with `kernelpool: 1`"),
     ],
 )

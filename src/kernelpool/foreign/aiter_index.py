@@ -15,6 +15,7 @@ from kernelpool.foreign.document import Faults
 from kernelpool.isa import codeobject, containers
 from kernelpool.manifest import Arg, Kernel, Launch, Manifest, Source, Workspace
 from kernelpool.manifest.arguments import size_of
+from kernelpool.problem import parse_cell
 from kernelpool.tables import Row, read_table
 
 _SLOT = 16
@@ -118,22 +119,24 @@ def load(index: Path) -> list[Kernel]:
 
 def _kernel(index: Path, family: _Family, row: Row) -> Manifest:
     cells = {name.replace("_", ""): cell for name, cell in row.cells.items()}
-    tile = [cells.get(name, "") for name in ("tilem", "tilen")]
-    if not all(size.isdecimal() and len(size) < 6 and int(size) for size in tile):
-        raise ManifestError("the tile's sizes are missing")
-    rows, columns = map(int, tile)
+    rows, columns = (parse_cell(name, cells.get(name, ""), int) for name in ("tilem", "tilen"))
+    if not (rows and columns):
+        raise ManifestError("the tile is empty")
+    is_shuffled, has_bias = (
+        parse_cell(name, cells.get(name) or "0", bool) for name in ("bpreshuffle", "bias")
+    )
     path = (index.parent / cells["coname"]).resolve()
     code = codeobject.parse(containers.read_file(path), str(path))
     if not (kernel := code.kernels.get(cells["knlname"])):
         raise ManifestError(f"{path} has no kernel {cells['knlname']}")
     args = _slots(family, kernel)
     requires = [f"arch == {code.arch!r}", *family.requires, f"n % {columns} == 0"]
-    requires += ["w_layout == 'shuffled'"] if cells.get("bpreshuffle") == "1" else []
+    requires += ["w_layout == 'shuffled'"] if is_shuffled else []
     # The `clean` kernels write fp32 only by way of their semaphore and atomics.
     is_narrow = path.stem.startswith("bf16gemm_bf16") or path.stem.endswith("_clean")
     requires += ["out.dtype == 'bf16'"] if is_narrow else []
     requires += [f"m % {rows} == 0"] if "noBpreShuffle" in path.name else []  # it bounds no store
-    mentioned = set().union(*map(conditions.names_in, requires), ["bias"] if cells.get("bias") == "1" else [])
+    mentioned = set().union(*map(conditions.names_in, requires), ["bias"] if has_bias else [])
     known = conditions.sample_facts(family.op).keys() - mentioned
     tensors = [arg.value for arg in args if arg.is_address and f"{arg.value}.span" in known]
     source = Source("binary", str(path), kernel.name, options={UNREACHED_ATOMICS: True})

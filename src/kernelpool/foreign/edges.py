@@ -40,11 +40,8 @@ class _Search:
         self.kernel, self.target, self.op = kernel, target, op_named(kernel.op)
         self.known = target_facts(target)
         self.names = {text: names_in(text) for text in kernel.requires}
-        grids = (
-            [text for launch in kernel.launches for text in launch.grid]
-            if isinstance(kernel, Manifest)
-            else []
-        )
+        launches = kernel.launches if isinstance(kernel, Manifest) else ()
+        grids = [text for launch in launches for text in launch.grid]
         # The numbers that stand beside each name: tiles, divisors and limits.
         self.numbers: dict[str, set[int]] = {}
         for text in (*kernel.requires, *grids):
@@ -62,7 +59,8 @@ class _Search:
 
     def first_accepted(self) -> Problem | None:
         """Sizes that fill one tile and end inside another, or failing that some near the op's samples."""
-        if not all(self.allowed.values()):
+        on_the_chip = (text for text, names in self.names.items() if names <= self.known.keys())
+        if first_unmet(on_the_chip, self.known) or not all(self.allowed.values()):
             return None
         samples = self.op.samples
         for start in (self._nearest(samples[0], True), *(self._nearest(each, False) for each in samples)):
@@ -137,8 +135,12 @@ class _Search:
             values = values if field.default == 0 else values[1:]
         else:
             values = list(self.op.problem.choices.get(name, (False, True)))
-        own = [text for text, names in self.names.items() if names <= {name, *self.known}]
-        allowed = [value for value in values if not first_unmet(own, {name: value, **self.known})]
+        own = [text for text, names in self.names.items() if names - self.known.keys() == {name}]
+        allowed = (
+            [value for value in values if not first_unmet(own, {name: value, **self.known})]
+            if own
+            else values
+        )
         return sorted(allowed, key=lambda value: value != field.default)
 
     def _nearest(self, sample: Problem, is_ragged: bool) -> dict[str, Any]:

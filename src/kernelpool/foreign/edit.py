@@ -12,7 +12,7 @@ from kernelpool.build import Built, python_source
 from kernelpool.build.languages import language
 from kernelpool.build.native import UNREACHED_ATOMICS, file_hash
 from kernelpool.errors import KernelpoolError, ManifestError
-from kernelpool.foreign import conditions, sources
+from kernelpool.foreign import conditions, files, sources
 from kernelpool.foreign.discovery import Findings
 from kernelpool.foreign.document import FORMAT, MARKER
 from kernelpool.manifest import Kernel, Launch, Manifest, Source
@@ -54,9 +54,8 @@ def manifest_beside(path: Path) -> Path:
 
 def _beside(path: Path) -> Findings:
     found = Findings()
-    for neighbour in sorted(path.parent.glob("*")):
-        if neighbour.suffix in (".yaml", ".yml", ".json", ".csv"):
-            found.search(neighbour)
+    for neighbour in filter(files.is_description, sorted(path.parent.glob("*"))):
+        found.search(neighbour)
     return found
 
 

@@ -13,6 +13,7 @@ from kernelpool.isa import containers
 from kernelpool.manifest import Kernel
 
 _MANIFESTS = (".yaml", ".yml", ".json")
+_INDEX = ".csv"
 _SOURCES = tuple(suffix for suffix, language in LANGUAGES.items() if language != "binary")
 _MARKED = re.compile(rf"""(?:^|[{{,])[ \t]*["']?{document.MARKER}["']?[ \t]*:[ \t]*["']?\d""", re.MULTILINE)
 _BLOCK = re.compile(rf"""^(//|#|;) ?{document.MARKER}: *["']?\d.*\n?(?:\1.*\n?)*""", re.MULTILINE)
@@ -28,21 +29,25 @@ def candidates(path: Path) -> Iterator[Path]:
         fresh = {Path(folder, name).resolve(): name for name in sorted(folders) if not name.startswith(".")}
         folders[:] = [name for real, name in fresh.items() if real not in seen]
         seen |= fresh.keys()
-        yield from (
-            Path(folder, name) for name in sorted(names) if name.endswith((*_MANIFESTS, *_SOURCES, ".csv"))
-        )
+        files = (Path(folder, name) for name in sorted(names))
+        yield from (file for file in files if is_description(file) or file.suffix in _SOURCES)
+
+
+def is_description(path: Path) -> bool:
+    """Whether its name is that of a file that describes kernels which lie elsewhere."""
+    return path.suffix.lower() in (*_MANIFESTS, _INDEX)
 
 
 def load(path: Path, is_named: bool = False) -> list[Kernel]:
     """No kernels for a file that is no description, unless it is YAML or JSON that `is_named` as one."""
     if not path.exists():
         raise ManifestError(f"{path}: there is no such file or folder")
-    if path.suffix == ".csv":
+    if path.suffix.lower() == _INDEX:
         return aiter_index.load(path)
-    if not path.name.endswith((*_MANIFESTS, *_SOURCES)):
+    if not (is_description(path) or path.suffix in _SOURCES):
         return []
     content = containers.read_text(path)
-    if path.suffix in _MANIFESTS:
+    if is_description(path):
         if not (is_named or (document.MARKER in content and _MARKED.search(content))):
             return []
         text = yamltext.parse(content, str(path))

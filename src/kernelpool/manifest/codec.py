@@ -4,13 +4,24 @@ import dataclasses
 import functools
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from kernelpool.errors import ManifestError
 
 T = TypeVar("T")
-field_types = functools.cache(typing.get_type_hints)
-_fields = functools.cache(dataclasses.fields)
+_KINDS: dict[type, str] = {
+    str: "text",
+    int: "a whole number",
+    float: "a fraction",
+    bool: "true or false",
+    tuple: "a list",
+    list: "a list",
+    dict: "a mapping",
+    types.NoneType: "nothing",
+}
+field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+_fields: Callable[[Any], tuple[dataclasses.Field[Any], ...]] = functools.cache(dataclasses.fields)
 
 
 def required_fields(kind: Any) -> list[str]:
@@ -55,8 +66,9 @@ def _decode(kind: Any, data: object, place: str) -> Any:
         return data
     if kind is str and type(data) in (int, float):  # a number is an expression too
         return str(data)
-    wanted = f"one of {', '.join(parts)}" if origin is Literal else (origin or kind).__name__
-    raise ManifestError(f"{place}: expected {wanted.replace('tuple', 'a list')}, found {type(data).__name__}")
+    wanted = f"one of {', '.join(parts)}" if origin is Literal else _KINDS.get(origin or kind, "a mapping")
+    found = repr(data) if origin is Literal else _KINDS.get(type(data), type(data).__name__)
+    raise ManifestError(f"{place}: expected {wanted}, found {found[:80]}")
 
 
 def _decode_fields(kind: Any, data: dict[Any, Any], place: str) -> Any:

@@ -65,7 +65,8 @@ def _compile(launch: Launch, known: Guarantees, arch: str) -> tuple[Any, Any]:
     except ManifestError:
         raise
     except Exception as error:  # the source is a program, and Triton raises many kinds
-        causes = "\n".join(str(cause) for cause in (error, error.__cause__) if cause)
+        cause = str(error.__cause__ or "")
+        causes = str(error) if cause in str(error) else f"{error}\n{cause}"
         raise BuildError(f"{source.path}: {source.entry} does not compile for {arch}: {causes}") from error
 
 

@@ -146,8 +146,9 @@ class Interface:
         for field in self.fields:
             if field.name not in self.constants:
                 value = scope.c(field.name)
-                is_required = field.default is dataclasses.MISSING
-                test = "" if is_required else f"if ({value} != {literal_of(field.default)}) "
+                test = ""
+                if field.default is not dataclasses.MISSING:
+                    test = f"if ({value} != {literal_of(field.default)}) "
                 is_elastic = str(field.name == self.kind.elastic).lower()
                 yield f"{test}kp_note_field(call, {code_of(field.name)}u, {value}, {is_elastic});"
         yield f"call->size = {scope.c(self.kind.elastic)};"
