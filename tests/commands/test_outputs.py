@@ -1,12 +1,14 @@
 """What the commands do with the files that they are told to write, and with the first things users type."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 import kernelpool as kp
 from kernelpool.files import write_atomically
 
+PACK = Path(__file__).parents[1] / "core/stored/0.1.0/gfx942.pack"
 WRITERS = [
     ("winners", "export", "-o"),
     ("tune", "example", "-o"),
@@ -45,9 +47,23 @@ def test_a_pipe_is_written_to_and_not_replaced(command, tmp_path):
         assert reader.read().startswith("format,target,") and pipe.is_fifo()
 
 
+def test_a_listed_time_of_zero_is_refused_before_anything_is_timed(command, tmp_path):
+    header = "op,sizes,best_peer,best_peer_us,torch_peer,torch_us"
+    (listed := tmp_path / "listed.csv").write_text(f"{header}\ngemm,m=1 n=2 k=3,a,1.5,blas,0\n")
+    message = command("bench", "example", "--listed", listed, fails=True).stderr
+    assert message == f"kernelpool: {listed}:2: best_peer_us and torch_us must both be above 0\n"
+
+
 def test_a_missing_input_is_named_plainly(command):
     message = command("winners", "import", "absent.csv", fails=True).stderr
     assert message == "kernelpool: absent.csv: No such file or directory\n"
+
+
+@pytest.mark.parametrize("arguments", [("--help",), ("winners", "list"), ("pack", "list", PACK)])
+def test_a_command_that_only_reads_does_not_wait_for_torch(command, monkeypatch, arguments):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imported = command(*arguments).stderr
+    assert " typer\n" in imported and " torch\n" not in imported
 
 
 def test_version_and_help(command):

@@ -26,6 +26,7 @@ from kernelpool.target import vendor_of
 
 _TYPES = {"fp8": "fp8e4nv", "fp8fnuz": "fp8e4b8", "int8": "i8", "uint8": "u8", "int32": "i32", "int64": "i64"}
 _WIDTHS = {"i32", "u32", "i64", "u64"}
+_DEFAULT_OPTIONS = {"enable_fp_fusion": True}  # as Triton has it until 3.10; 3.9 warns unless it is stated
 _knobs_lock = threading.Lock()
 
 
@@ -59,9 +60,10 @@ def _compile(launch: Launch, known: Guarantees, arch: str) -> tuple[Any, Any]:
     try:
         function = _function(source)
         program = _program(function, launch, known, arch)
+        options = _DEFAULT_OPTIONS | source.options
         with _knobs_lock, triton.knobs.compilation.scope():
             triton.knobs.compilation.disable_line_info = True  # or the binary would hold file paths
-            return function, triton.compile(program, target=_target(arch), options=dict(source.options))
+            return function, triton.compile(program, target=_target(arch), options=options)
     except ManifestError:
         raise
     except Exception as error:  # the source is a program, and Triton raises many kinds
