@@ -1,5 +1,6 @@
 """`isa race` with no GPU for the target, and the verdict that a GPU's times get."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -7,7 +8,10 @@ import pytest
 import torch
 
 import kernelpool as kp
-from kernelpool.foreign.edit import verdict
+from kernelpool.build import build
+from kernelpool.errors import KernelpoolError
+from kernelpool.foreign import files
+from kernelpool.foreign.edit import verdict, with_edit
 
 SHAPE = ("--shape", "m=3 n=70 k=34 dtype=fp32")
 
@@ -41,6 +45,18 @@ def test_the_edit_of_a_built_in_kernel_enters_the_pool(cli, edit):
     x, w, bias = (torch.randint(-2, 3, shape).bfloat16() for shape in ((9, 48), (40, 48), (40,)))
     with kp.emulate("gfx942"), kp.force("mine"):
         assert torch.equal(kp.gemm(x, w, bias), x @ w.T + bias)
+
+
+def test_an_edit_replaces_only_one_of_two_binaries_that_share_a_name(edit):
+    edit("dots.s", "next:", "next:\ns_setprio 1", to="other.s")
+    first, second = (files.load(Path(name))[0] for name in ("dots.s", "other.s"))
+    both = dataclasses.replace(first, launches=(*first.launches, *second.launches))
+    edit("other.s", "s_setprio 1", "s_setprio 2", to="edit.s")
+    arguments = build(both, "gfx942"), both, Path("edit.s"), "gfx942", "mine"
+    with pytest.raises(KernelpoolError, match=r"launches 1 and 2 .* are different binaries called dots"):
+        with_edit(*arguments)
+    rival = with_edit(*arguments, among=[1])
+    assert [Path(launch.source.path).name for launch in rival.launches] == ["dots.s", "edit.s"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

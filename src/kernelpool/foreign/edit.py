@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
@@ -59,21 +59,38 @@ def _beside(path: Path) -> Findings:
     return found
 
 
-def with_edit(built: Built, original: Manifest, edited: Path, arch: str, name: str) -> Manifest:
-    """The original, with the edited file in place of each launch whose kernel that file holds."""
+def with_edit(
+    built: Built, original: Manifest, edited: Path, arch: str, name: str, among: Collection[int] | None = None
+) -> Manifest:
+    """The original, with the edited file in place of each launch whose kernel that file holds.
+
+    `among` narrows that to the launches at these places, for when several binaries share an entry's name.
+    """
     own = sources.resolve(Source("", edited.name, ""), edited, {}, has_grid=True)
-    launches, faults = [], []
-    for before, complete in zip(original.launches, built.manifest.launches, strict=True):
-        options = {name: value for name, value in before.source.options.items() if name == UNREACHED_ATOMICS}
+    launches, faults, replaced = list(original.launches), [], {}
+    for place, complete in enumerate(built.manifest.launches):
+        if among is not None and place not in among:
+            continue
+        options = {
+            key: value for key, value in launches[place].source.options.items() if key == UNREACHED_ATOMICS
+        }
         source = dataclasses.replace(own, entry=complete.source.entry, options=options)
         try:
             language(own.language).compile_launch(Launch(source, (), ()), Guarantees(()), arch)
-            launches.append(dataclasses.replace(complete, source=source))
         except ManifestError as error:
             faults.append(str(error))
-            launches.append(before)
-    if len(faults) == len(launches):
+        else:
+            launches[place], replaced[place] = dataclasses.replace(complete, source=source), source.entry
+    if not replaced:
         raise KernelpoolError(faults[0])
+    for entry in set(replaced.values()):
+        places = [place for place in replaced if replaced[place] == entry]
+        if len({built.images[place] for place in places}) > 1:
+            numbers = " and ".join(str(place + 1) for place in places)
+            raise KernelpoolError(
+                f"the launches {numbers} of {original.name} are different binaries called {entry}; "
+                f"say by --kernel which of them {edited} is an edit of"
+            )
     # A build adds Triton's scratch to the workspace, and will again for the launches that are left alone.
     used = {arg.value for launch in launches for arg in launch.args}
     return dataclasses.replace(
