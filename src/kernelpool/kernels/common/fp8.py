@@ -8,14 +8,13 @@ import triton
 import triton.language as tl
 
 from kernelpool.kernels import HAS_FP8_UNIT
-from kernelpool.manifest.expression import evaluate
+from kernelpool.kernels.common.describe import holds_on
 from kernelpool.target import Target
 
 
 def must_decode(target: Target, *dtypes: str) -> bool:
     """Whether the target's matrix unit lacks an e4m3 flavour among the operands' dtypes."""
-    facts = {"arch": target.arch, "vendor": target.vendor}
-    return not all(evaluate(HAS_FP8_UNIT[dtype], facts) for dtype in dtypes if dtype in HAS_FP8_UNIT)
+    return not all(holds_on(target, HAS_FP8_UNIT[dtype]) for dtype in dtypes if dtype in HAS_FP8_UNIT)
 
 
 def pointee(dtype: str, decode: bool) -> str:

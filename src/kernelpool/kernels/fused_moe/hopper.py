@@ -51,7 +51,9 @@ def kernel(
         return _launch(projection, [*args, *bands], head, tail, slabs2, once2, x)
 
     bk = int(_ROW_BYTES / parsed.w_bytes)
-    requires = [] if parsed.reordered else [f"d % {bk} == 0", f"i % {bk} == 0"]
+    requires = [f"d % {bk} == 0", f"i % {bk} == 0"] * parsed.block
+    # TMA gives zeros beyond a row, but an interleaved gate row is followed by whatever pads it.
+    requires += [f"d % {bk} == 0"] * (parsed.interleaved and not parsed.reordered)
     requires += ["x.span < 1 << 31", f"max(t * (d + 256), {PAIRS} * (i + 256)) < 1 << 31"]
     requires += [f"{w}.stride0 >= {w}.size1 * {w}.stride1 and {w}.stride1 >= {w}.size2" for w in ("w1", "w2")]
     requires += ["not interleaved", f"{slabs1} == 2"] * parsed.block  # so that a slab has one scale

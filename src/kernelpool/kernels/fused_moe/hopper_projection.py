@@ -92,7 +92,7 @@ def _tile(
         sums, cursor = decoded_and_summed(ring, cursor, job, tile, CONSUMER, C)
     else:
         SCALE: gl.constexpr = _block_scale if C.scaling == "block" else None
-        steps = job.k // ring.lefts.shape[2]
+        steps = gl.cdiv(job.k, ring.lefts.shape[2])
         sums, cursor = summed(ring, cursor, steps, CONSUMER * C.slabs, C.slabs, C, SCALE)
 
     terms, factors = looked_up

@@ -218,9 +218,11 @@ def load(ring: Ring, job: Job, a: gl.tuple, loads: gl.tuple, C: gl.constexpr) ->
                 to = ring.left_address(stage) + warp * QUARTER + box * (QUARTER // len(boxes))
                 place = (boxes[box][0] + step * ring.lefts.shape[2], boxes[box][1], expert)
                 ptx.load_box(to, _weights_map(), place, loads.once != 0, full(stage), warp, 1)
+            # MXFP4's activations are padded with zeros to whole steps.
+            in_k = True if C.scaling == "mx" else depth < job.k - step * BK
             for part in gl.static_range(len(ring.rights)):
                 source = a.at + (step * BK + depth + starts[part])
-                _copy_async(ring.rights[part].index(stage), source, starts[part] >= 0)
+                _copy_async(ring.rights[part].index(stage), source, (starts[part] >= 0) & in_k)
             if C.scaling == "block":
                 ptx.copy_word(scales_address(stage, C) + 4 * loader, scales + step * scale_step, has_scale)
             ptx.arrive_after_copies(full(stage))

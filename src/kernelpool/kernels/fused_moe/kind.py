@@ -34,7 +34,7 @@ class Kind:
     h_span: int = 0
     reordered: bool = False  # activations are copied `in_decoded_order`, with rows padded to 256
     decode: bool = False  # the chip's matrix unit lacks this fp8
-    native: bool = False  # the chip has an instruction that rounds to it
+    native: bool = False  # the chip has an instruction that rounds to it, or one that decodes MXFP4
     dependent: bool = False
 
     @classmethod
@@ -45,7 +45,10 @@ class Kind:
             masked=problem.mask > 0,
             reordered=reordered,
             decode=fp8.must_decode(target, problem.q),
-            native=converts_natively(problem.q, target),
+            native=converts_natively(problem.q, target)
+            or (
+                problem.q == "mxfp4" and target.arch == "gfx950" and (problem.a or problem.x_dtype) != "fp16"
+            ),
             dependent=has_dependent_launch(target),
         )
         is_ragged = problem.sliced or problem.d % kind.lanes or problem.i % kind.lanes
@@ -116,6 +119,7 @@ class Kind:
         found += [f"(scale == 'block') == {self.block}", f"(mask > 0) == {self.masked}"]
         found += ["w1_layout == w2_layout == 'shuffled'"] * (self.layout == "shuffled")
         found += fp8.conditions(self.q, self.decode)
+        found += ["arch == 'gfx950'"] * (self.native and self.q == "mxfp4")
         if self.layout == "any":
             return found
         found += [f"d % {self.lanes} == 0", f"i % {self.lanes} == 0"]

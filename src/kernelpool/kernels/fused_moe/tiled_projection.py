@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from kernelpool.kernels.common import fp8, mxfp4
+from kernelpool.kernels.common import mxfp4
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.matmul.kernel import accumulate, tile_offsets
+from kernelpool.kernels.common.matmul.kernel import tile_offsets
+from kernelpool.kernels.common.matmul.loop import SCALE_BLOCK, Side, sum_along_k
 from kernelpool.kernels.fused_moe.epilogue import (
     activate,
     by_turns,
@@ -40,6 +41,7 @@ def tiled_projection(
     SCALING: tl.constexpr,
     GATING: tl.constexpr,
     ACT: tl.constexpr,
+    NATIVE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """The grid is sized for a likely number of tiles, and its blocks come round again for any more."""
@@ -49,40 +51,28 @@ def tiled_projection(
     total, strips = tl.load(tiles), tl.cdiv(n, COLUMNS)
     for work in tl.range(tl.program_id(0), total * strips, tl.num_programs(0), disable_licm=True):
         expert, first, count, strip = locate(work, tiles, total, strips, None)
-        index, lanes = tl.arange(0, BM)[None, :], tl.arange(0, BN)[:, None]
+        index, lanes = tl.arange(0, BM), tl.arange(0, BN)
         pairs, rows = rows_at(order, top, first + index, index < count)
         columns, half = (lanes, 0) if GATING is None else by_turns(lanes)
         columns += strip * COLUMNS
         in_range = weight_rows(tl.minimum(columns, n - 1), half, n, GATING)
-        factors = pair_factors(scales, routing, pairs, rows, index < count, SCALING)
-        terms = row_terms(scales, bias, expert, in_range, SCALING)
+        factors = pair_factors(scales, routing, pairs, rows, index < count, SCALING)[None, :]
+        terms = row_terms(scales, bias, expert, in_range[:, None], SCALING)
 
-        w_rows, stored = weight_rows(columns, half, n, GATING), tl.arange(0, STORED)[None, :]
-        left = w.at + expert * w.expert + tile_offsets(w_rows, stored, w.row, w.column, SHUFFLE)
-        right, length = a.at + rows * a.row, k // 32 * 16 if SCALING == "mx" else k
-        sums = tl.zeros([BN, BM], tl.int32 if Q == "int8" else tl.float32)
-        for step in range(tl.cdiv(k, BK)):
-            depth = step * BK + tl.arange(0, BK)
-            x = tl.load(right + depth[:, None] * a.column, (index < count) & (depth < k)[:, None], other=0.0)
-            weights = tl.load(
-                left + step * STORED * w.column, (columns < n) & (stored < length - step * STORED), other=0.0
-            )
-            if SCALING == "mx":
-                groups = step * (BK // 32) + tl.arange(0, BK // 32)[None, :]
-                exponents = group_scales(scales, expert, in_range, groups, SCALING)
-                weights = mxfp4.decode(weights, tl.load(exponents, groups < k // 32, other=0))
-                if x.dtype == tl.float16:
-                    x, low = mxfp4.split_fp16(x)
-                    sums = tl.dot(weights, low, sums)
-            else:
-                weights, x = fp8.operand(weights, Q), fp8.operand(x, Q)
-            if SCALING == "block":
-                of_x = tl.load(scales.a + rows * tl.cdiv(k, BK) + step, index < count, other=0.0)
-                sums += (
-                    tl.dot(weights, x) * tl.load(group_scales(scales, expert, in_range, step, SCALING)) * of_x
-                )
-            else:
-                sums = accumulate(weights, x, sums)
+        w_rows, stored = weight_rows(columns, half, n, GATING)[:, None], tl.arange(0, STORED)[None, :]
+        w_offsets = tile_offsets(w_rows, stored, w.row, w.column, SHUFFLE)
+        a_offsets = tile_offsets(rows[:, None], tl.arange(0, BK)[None, :], a.row, a.column, 0)
+        w_scales, a_scales, scale_stride = None, None, None
+        if SCALING == "mx" or SCALING == "block":
+            w_scales, scale_stride = group_scales(scales, expert, in_range, 0, SCALING), scales.group
+        if SCALING == "block":
+            a_scales = scales.a + rows * tl.cdiv(k, SCALE_BLOCK)
+        weights = Side(w.at + expert * w.expert, w_offsets, w.column, columns < n, w_scales, scale_stride)
+        activations = Side(a.at, a_offsets, a.column, index < count, a_scales, 1)
+        if SCALING == "mx":
+            sums = _sum_mxfp4(weights, activations, k, NATIVE)
+        else:
+            sums = sum_along_k(weights, activations, 0, k, Q, Q)
 
         values = finish(sums, factors, terms)
         if GATING is not None:
@@ -91,4 +81,28 @@ def tiled_projection(
         elif ACT is not None:
             values = activate(values, None, ACT)
         kept = strip * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-        tl.store(out + (first + index).to(tl.int64) * n + kept, values, (index < count) & (kept < n))
+        places = (first + index).to(tl.int64)[None, :]
+        tl.store(out + places * n + kept, values, (index < count)[None, :] & (kept < n))
+
+
+@triton.jit
+def _sum_mxfp4(w: Side, x: Side, k: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
+    """As `sum_along_k`, for weights of two values to a byte and a scale for each 32."""
+    BK: tl.constexpr = x.offsets.shape[1]
+    sums = tl.zeros([x.offsets.shape[0], w.offsets.shape[0]], tl.float32)
+    for step in range(tl.cdiv(k, BK)):
+        left = k - step * BK
+        values = tl.load(
+            x.at + step * BK * x.k_stride + x.offsets,
+            x.live[:, None] & (tl.arange(0, BK) < left)[None, :],
+            0.0,
+        )
+        data = tl.load(
+            w.at + step * (BK // 2) * w.k_stride + w.offsets,
+            w.live[:, None] & (tl.arange(0, BK // 2) < left // 32 * 16)[None, :],
+            0,
+        )
+        groups = step * (BK // 32) + tl.arange(0, BK // 32)[None, :]
+        exponents = tl.load(w.scales[:, None] + groups * w.scale_stride, groups < k // 32, 0)
+        sums = mxfp4.dot(values, None, data, exponents, sums, NATIVE)
+    return sums.T

@@ -37,16 +37,17 @@ def _for_each(scale: Tensor, rows: int) -> Tensor:
 
 def kernel(q: str = "fp8") -> CallableKernel:
     requires = (
-        *(
-            f"q == '{q}'",
-            "wq == ''",
-            "b == 1",
-            "k % 16 == 0",
-            "n % 16 == 0",
-            *([HAS_FP8_UNIT[q]] if q in HAS_FP8_UNIT else []),
-        ),
-        *("out.dtype == 'bf16'", "not bias or (bias_dtype == '' and bias.align == 16 and bias.stride0 == 1)"),
-        *(*vectorisable("x", q, 3), *vectorisable("w", q, 3), "min(x.stride1, w.stride1) >= k"),
+        f"q == '{q}'",
+        "wq == ''",
+        "b == 1",
+        "k % 16 == 0",
+        "n % 16 == 0",
+        HAS_FP8_UNIT[q],
+        "out.dtype == 'bf16'",
+        "not bias or (bias_dtype == '' and bias.align == 16 and bias.stride0 == 1)",
+        *vectorisable("x", q, 3),
+        *vectorisable("w", q, 3),
+        "min(x.stride1, w.stride1) >= k",
         "min(x_scale.align, w_scale.align) == 16",
     )
     return CallableKernel(function=linear, requires=requires)

@@ -39,17 +39,18 @@ def linear(
 
 def kernel() -> CallableKernel:
     requires = (
-        *(
-            "q == 'fp8'",
-            "wq == ''",
-            "b == 1",
-            "m % 4 == 0",
-            "n % 128 == 0",
-            "k % 128 == 0",
-            "min(n, k) > 128",
-        ),
-        *(*vectorisable("x", "fp8", 3), *vectorisable("w", "fp8", 3), "min(x.stride1, w.stride1) >= k"),
-        *("out.dtype != 'fp16'", "min(x_scale.align, w_scale.align) == 16"),
+        "q == 'fp8'",
+        "wq == ''",
+        "b == 1",
+        "m % 4 == 0",
+        "n % 128 == 0",
+        "k % 128 == 0",
+        "min(n, k) > 128",
+        *vectorisable("x", "fp8", 3),
+        *vectorisable("w", "fp8", 3),
+        "min(x.stride1, w.stride1) >= k",
+        "out.dtype != 'fp16'",
+        "min(x_scale.align, w_scale.align) == 16",
     )
     return CallableKernel(function=linear, requires=requires)
 

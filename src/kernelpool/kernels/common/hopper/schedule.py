@@ -117,23 +117,3 @@ def leave(G: gl.constexpr) -> None:
     """Every thread ends here: a block must outlive all that others do to its shared memory."""
     if mates(G) * G.split > 1:
         ptx.sync_cluster()
-
-
-@gluon.jit
-def advance(stage: gl.tensor, parity: gl.tensor, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    return ring.advance((stage, parity), G.stages)
-
-
-@gluon.jit
-def before(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return ring.before((stage,), G.stages)
-
-
-@gluon.jit
-def full(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return ring.full(stage)
-
-
-@gluon.jit
-def empty(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return ring.empty(stage)

@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from kernelpool.kernels.common import fp8, split_k
+from kernelpool.kernels.common import split_k
 from kernelpool.kernels.common.dependent import prefetch_rows, wait_for_inputs
 from kernelpool.kernels.common.matmul import cluster_sum
-
-SCALE_BLOCK = tl.constexpr(128)
+from kernelpool.kernels.common.matmul.loop import SCALE_BLOCK, Side, sum_along_k
 
 
 @triton.jit
@@ -97,24 +96,13 @@ def matmul(
     a_mask, b_mask = a_row < a_rows - a_first, b_row < b_rows - b_first
     a_offsets = tile_offsets(a_row[:, None], ks[None, :], a_stride1, a_stride2, SHUFFLE if A_IS_W else 0)
     b_offsets = tile_offsets(b_row[:, None], ks[None, :], b_stride1, b_stride2, 0 if A_IS_W else SHUFFLE)
+    a_blocks, b_blocks = None, None
     if SCALES == "block":
-        tl.static_assert(SCALE_BLOCK % BK == 0)
-        a_scale += (a_first + a_row) // (SCALE_BLOCK if A_IS_W else 1) * a_scale_stride1
-        b_scale += (b_first + b_row) // (1 if A_IS_W else SCALE_BLOCK) * b_scale_stride1
-    sums = tl.zeros((BA, BB), tl.int32 if A_DTYPE == "int8" else tl.float32)
-    for done in range(0, length, BK):
-        in_k = True if WHOLE_K else (ks < length - done)[None, :]
-        left = fp8.operand(tl.load(a + a_offsets, a_mask[:, None] & in_k, 0.0), A_DTYPE)
-        right = fp8.operand(tl.load(b + b_offsets, b_mask[:, None] & in_k, 0.0), B_DTYPE).T
-        if SCALES == "block":
-            block = (k_first + done) // SCALE_BLOCK
-            a_block = tl.load(a_scale + block * a_scale_stride2, a_mask, 0.0)
-            b_block = tl.load(b_scale + block * b_scale_stride2, b_mask, 0.0)
-            sums += tl.dot(left, right) * (a_block[:, None] * b_block[None, :])
-        else:
-            sums = accumulate(left, right, sums)
-        a += BK * a_stride2
-        b += BK * b_stride2
+        a_blocks = a_scale + (a_first + a_row) // (SCALE_BLOCK if A_IS_W else 1) * a_scale_stride1
+        b_blocks = b_scale + (b_first + b_row) // (1 if A_IS_W else SCALE_BLOCK) * b_scale_stride1
+    left = Side(a, a_offsets, a_stride2, a_mask, a_blocks, a_scale_stride2)
+    right = Side(b, b_offsets, b_stride2, b_mask, b_blocks, b_scale_stride2)
+    sums = sum_along_k(left, right, k_first, length, A_DTYPE, B_DTYPE, WHOLE_K)
 
     inside = (i < a_rows) & (j < b_rows)
     is_last = True
@@ -142,15 +130,6 @@ def tile_offsets(
     else:
         offsets = row * row_step + k * k_step
     return offsets
-
-
-@triton.jit
-def accumulate(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    if left.dtype.is_fp8():  # Hopper's fp8 unit keeps about 14 bits, so its sums are carried over often
-        sums = tl.dot(left, right, sums, max_num_imprecise_acc=min(left.shape[1], 128))
-    else:
-        sums = tl.dot(left, right, sums, out_dtype=sums.dtype)
-    return sums
 
 
 @triton.jit
