@@ -194,7 +194,11 @@ def test_force_and_explain():
         kp.force("nonesuch")
 
 
-UNALIGNED = [Gemm(m=37, n=5000, k=4096, sliced=True), Gemm(m=77, n=100, k=1000, bias=True)]
+UNALIGNED = [
+    Gemm(m=37, n=5000, k=4096, sliced=True),
+    Gemm(m=77, n=100, k=1000, bias=True),
+    pytest.param(Gemm(m=1000, n=11008, k=2880, sliced=True), marks=pytest.mark.gpu),
+]
 
 
 @pytest.mark.parametrize("problem", UNALIGNED, ids=str)
@@ -202,3 +206,13 @@ def test_cublas_is_asked_for_fp32_where_it_would_round_partial_sums(problem):
     (kernel,) = catalogue.members("vendor", problem, Target("sm_90", "H100", 132))
     assert kernel.name == "gemm.vendor:through_fp32=1"
     Gate(problem, best_devices()[0]).check(kernel)
+
+
+@pytest.mark.parametrize("m", [1, 9, 300])
+def test_only_the_unaligned_operand_need_be_copied(m, place):
+    if kp.explain(kp.gemm, *integers(2, 1, 8, place=place)).target.vendor == "cpu":
+        pytest.skip("the CPU runs no binaries")
+    x, w = within_nan(integers(m, 72, place=place), "offset"), integers(40, 72, place=place)
+    with kp.force("realigned"):
+        assert "copies=x:" in kp.explain(kp.gemm, x, w).kernel
+        assert torch.equal(kp.gemm(x, w), exact(x, w))

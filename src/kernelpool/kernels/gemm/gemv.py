@@ -96,8 +96,8 @@ def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
         return
     ahead, one_load = 8 * has_dependent_launch(target), 8 * lanes_of(target)
     if problem.has_unaligned_inputs:
-        for bn, bk in ((4, 1024), (2, 1024), (4, 512), (8, 256), (2, 2048), (1, 2048)):
-            yield types_of(problem) | {"bn": bn, "bk": bk, "warps": 4, "ahead": ahead, "unaligned": 1}
+        unaligned = types_of(problem) | {"warps": 4, "ahead": ahead, "unaligned": 1}
+        yield from (unaligned | {"bn": bn, "bk": bk} for bn, bk in ((2, 1024), (4, 1024), (8, 256)))
         return
     most_rows = next_pow2(cdiv(problem.b * problem.n, 8 * target.cus))
     # The longest step that leaves little of the last one empty, and rows to make up 16 KB in flight.

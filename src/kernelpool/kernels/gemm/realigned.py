@@ -105,6 +105,6 @@ def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
 
 
 def _suited_families(problem: Gemm, target: Target) -> list[str]:
-    is_small = min(problem.m, problem.n) <= 256
+    is_small = problem.m <= 128 or problem.n <= 256
     portable = ["skinny", "tiled"] if is_small else ["tiled"]
-    return ["hopper", *portable] if target.arch == "sm_90" else portable
+    return [*portable[:-1], "hopper", "tiled"] if target.arch == "sm_90" else portable

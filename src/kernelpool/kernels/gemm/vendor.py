@@ -11,8 +11,6 @@ from kernelpool.manifest import CallableKernel
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
 
-_MOST_SPLIT_OUTPUTS = 1 << 22  # enough tiles to fill any GPU twice over
-
 
 def linear(
     x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None
@@ -48,8 +46,7 @@ def kernel(through_fp32: int = 0) -> CallableKernel:
 
 
 def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
-    # On unaligned operands with a small output, cuBLAS splits K and rounds each part to the output's type.
+    # On unaligned operands, cuBLAS may split K and round each part to the output's type.
     is_unaligned = problem.has_unaligned_inputs or problem.n % 8 > 0
-    may_split = problem.b * problem.m * problem.n <= _MOST_SPLIT_OUTPUTS
     is_narrow = target.vendor == "nvidia" and problem.out_dtype in ("bf16", "fp16")
-    yield {"through_fp32": int(is_narrow and is_unaligned and may_split)}
+    yield {"through_fp32": int(is_narrow and is_unaligned)}

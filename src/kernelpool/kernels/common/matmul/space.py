@@ -18,7 +18,7 @@ from kernelpool.kernels.common.matmul.manifest import Operands, Tiling
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
-MOST_SKINNY_ROWS = 512
+_MOST_SKINNY_ROWS = 512
 _RACED = 12
 _RACED_OF_A_SPLIT = 4
 _PIPELINES = ((128, 4), (128, 6), (256, 4), (512, 3))  # the bytes of K in a step, and the steps in flight
@@ -26,7 +26,7 @@ _PIPELINES = ((128, 4), (128, 6), (256, 4), (512, 3))  # the bytes of K in a ste
 
 def skinny(problem: Any, operands: Operands, target: Target) -> Iterator[Parameters]:
     """A small output: w streams through small tiles, and K is split until every SM has work."""
-    if problem.m <= MOST_SKINNY_ROWS or problem.m * problem.n <= MOST_SKINNY_ROWS**2:
+    if problem.m <= _MOST_SKINNY_ROWS or problem.m * problem.n <= _MOST_SKINNY_ROWS**2:
         yield from _ranked(
             dict.fromkeys(_streaming(problem, operands, target)), problem, operands, target, _RACED
         )
