@@ -63,7 +63,7 @@ def dispatcher(op: Op) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Any]:
         if len(local.plans) >= MOST_PLANS:
             local.plans.clear()
         if is_final:
-            local.plans[key] = ((_matcher(present), plan), *layouts[:_MOST_LAYOUTS])
+            local.plans[key] = ((matcher_of(present), plan), *layouts[:_MOST_LAYOUTS])
         return plan(tensors, addresses)
 
     def unplanned(tensors: tuple[Any, ...], options: tuple[Any, ...], is_inside_torch_op: bool) -> Any:
@@ -77,7 +77,7 @@ def dispatcher(op: Op) -> Callable[[tuple[Any, ...], tuple[Any, ...]], Any]:
     return dispatch
 
 
-def _matcher(tensors: list[Tensor]) -> Callable[..., bool]:
+def matcher_of(tensors: list[Tensor]) -> Callable[..., bool]:
     """Dynamo's check that tensors are like these, in one call: type, dtype, device, strides, need of a
     gradient, and the dispatch keys in force, which autocast, tracing and functorch change."""
     guards: Any = torch._C._dynamo.guards

@@ -1,6 +1,7 @@
 """What stands in for a layer's `forward`: the pool's op, or torch's own where that would serve anyway."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -11,13 +12,20 @@ from torch.nn import functional
 
 from kernelpool.dispatch import dispatcher
 from kernelpool.dispatch.explain import intercept
+from kernelpool.dispatch.library import PLAIN_TENSORS
+from kernelpool.dispatch.warm import matcher_of
 from kernelpool.ops.conv2d import conv2d
 from kernelpool.ops.gemm import gemm
 from kernelpool.runtime.choose import choices
 from kernelpool.runtime.settings import local
 from kernelpool.runtime.site import Site, site_of
 
-_PLAIN = (Tensor, nn.Parameter)  # sharded, quantised and fake tensors bring their own `linear` and `conv2d`
+
+@dataclass(frozen=True, slots=True)
+class _Decision:
+    function: Callable[..., Tensor]
+    matches: Callable[[Tensor], bool]  # whether an input is just like the one that it was made for
+    options: tuple[Any, ...]
 
 
 class Route:
@@ -31,6 +39,7 @@ class Route:
     def __init__(self, layer: Any) -> None:
         self.layer = layer
         self.kind = layer.extra_repr()  # layers of one kind share their decisions
+        self.token = object()  # the key of this layer's latest decision, which must not keep the layer alive
         self.compiles_to_torch = False  # where torch won every example, a compiler may fuse the layer
 
     def options(self) -> tuple[Any, ...]:
@@ -51,17 +60,25 @@ class Route:
         except KeyError:  # pruned or parametrised
             weight, bias = layer.weight, layer.bias
         options = self.options()
+        # Within a model, each question put to a tensor misses the CPU's caches, so the usual call asks one.
+        last = local.plans.get(self.token)
+        if last is not None and last.matches(input):
+            if last.function is self.vendor:
+                return self.vendor(input, weight, bias, *options)
+            if last.options == options and type(weight) in PLAIN_TENSORS and not is_grad_enabled():
+                return last.function(input, weight, bias, *options)
         if _is_for_torch(input, weight):
             return self.vendor(input, weight, bias, *options)
         # Both choices are right for any tensors, so the key need only tell most of those apart.
         layout = (input.shape, input.dtype, input.is_cuda, input.is_contiguous(), _is_any_autocast_enabled())
         try:
-            function = local.plans.get(key := (self.kind, options, layout))
+            decision = local.plans.get(key := (self.kind, options, layout))
         except TypeError:  # an option that was set to a list
             return self.pool(input, weight, bias, *options)
-        if function is None:
+        if decision is None:
             return self._decide(key, (input, weight, bias, *options))
-        return function(input, weight, bias, *options)
+        local.plans[self.token] = decision
+        return decision.function(input, weight, bias, *options)
 
     def shortcut(self, site: Site, input: Tensor) -> Callable[..., Tensor]:
         """The pool's op, for later calls with the same options."""
@@ -75,7 +92,7 @@ class Route:
             result = self.pool(*arguments)  # first, because this call logs the miss, or tunes
             function = self.vendor if is_served_by_vendor(site) else self.shortcut(site, arguments[0])
         if not (local.settings.tuning and arguments[0].is_cuda and torch.cuda.is_current_stream_capturing()):
-            local.plans[key] = function
+            local.plans[key] = _Decision(function, matcher_of([arguments[0]]), arguments[3:])
         return result
 
     def site(self, arguments: tuple[Any, ...]) -> Site | None:
@@ -125,10 +142,13 @@ def is_served_by_vendor(site: Site) -> bool:
 
 
 def _is_for_torch(input: Tensor, weight: Tensor) -> bool:
-    """Training stays with torch, whose autograd costs less than that of an op defined in Python."""
+    """Sharded, quantised and fake tensors bring their own `linear` and `conv2d`.
+
+    Training stays with torch too, whose autograd costs less than that of an op defined in Python.
+    """
     return (
-        type(input) not in _PLAIN
-        or type(weight) not in _PLAIN
+        type(input) not in PLAIN_TENSORS
+        or type(weight) not in PLAIN_TENSORS
         or input.is_nested
         or input.layout != torch.strided
         or (is_grad_enabled() and (weight.requires_grad or input.requires_grad))
