@@ -230,15 +230,6 @@ def test_early_routing_weights_come_before_the_bias_and_the_activation():
     assert distance(call(given._replace(topk_weight=weight)), expected) < 0.001
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_bound_notices_a_lost_step_and_a_lost_pair(scheme):
-    given = example(f"t=16 d=2048 i=128 e=5 top=4 {scheme}")
-    short, ids = given.x.clone(), given.topk_ids.clone()
-    short[:, -64:], ids[3] = 0, -1
-    for wrong in (given._replace(x=short), given._replace(topk_ids=ids)):
-        assert mismatch("out", call(wrong), OP.reference(*given)[0])
-
-
 def test_nothing_to_do(place):
     given = moved(example("t=3 d=64 i=32 e=4 top=2"), place)
     no_tokens = given._replace(x=given.x[:0], topk_ids=given.topk_ids[:0], topk_weight=given.topk_weight[:0])

@@ -10,7 +10,7 @@ from kernelpool.formats import eight_bits, mxfp4
 from kernelpool.kernels.fused_moe.eager import Arguments, activate, scale_shapes
 from kernelpool.ops.checks import FLOATS, HALVES, require_dtype, require_shape
 from kernelpool.ops.fused_moe_examples import example
-from kernelpool.ops.fused_moe_reference import reference
+from kernelpool.ops.fused_moe_reference import exact_reference, reference
 from kernelpool.ops.layouts import as_marked, with_layouts
 from kernelpool.ops.matrices import is_sliced, is_transposed
 from kernelpool.ops.peers import Peer, unprepared
@@ -22,6 +22,7 @@ from kernelpool.problem import dtype_name
 from kernelpool.runtime.op import Binding, Op, Rewrite, Spec
 
 MOST_PAIRS = 1 << 24
+_MOST_EXACT_BYTES = 8 << 30  # of weights: with both examples, the gate holds five copies
 _TENSORS = Arguments._fields.index("out") + 1
 
 
@@ -51,19 +52,8 @@ def fused_moe(
     [E, D, I]. Their dtype and the shapes of their scales select the scheme. `activation` is "silu", "gelu"
     or "swiglu". An id that names no expert here adds nothing. docs/ops/moe.md has the whole contract.
     """
-    scales = (w1_scale, w2_scale, a1_scale, a2_scale)
-    tensors = (
-        x,
-        as_marked(w1),
-        as_marked(w2),
-        topk_weight,
-        topk_ids,
-        *scales,
-        bias1,
-        bias2,
-        expert_mask,
-        out,
-    )
+    weights, scales = (as_marked(w1), as_marked(w2)), (w1_scale, w2_scale, a1_scale, a2_scale)
+    tensors = (x, *weights, topk_weight, topk_ids, *scales, bias1, bias2, expert_mask, out)
     return _dispatch(tensors, (activation, interleaved, weight_first, quantize_activations or ""))
 
 
@@ -244,6 +234,8 @@ OP = with_layouts(
             Moe(t=2, d=96, i=32, e=3, top=2, q="mxfp4", a="fp8", bias=True),
             Moe(t=2, d=64, i=32, e=3, top=2, w1_layout="shuffled", w2_layout="shuffled"),
         ),
+        is_exact=lambda problem: problem.e * problem.expert_bytes <= _MOST_EXACT_BYTES,
+        exact_reference=exact_reference,
     ),
     "w1",
     "w2",

@@ -106,9 +106,13 @@ class Moe(Problem):
         return 2 * self.pairs * self.d * (self.w1_rows + self.i)
 
     @property
-    def traffic(self) -> int:
+    def expert_bytes(self) -> float:
         width = 1 / 2 + 1 / GROUP if self.q == "mxfp4" else DTYPE_BYTES[self.q]
-        return round(self.active * self.d * (self.w1_rows + self.i) * width) + 4 * self.t * self.d
+        return self.d * (self.w1_rows + self.i) * width
+
+    @property
+    def traffic(self) -> int:
+        return round(self.active * self.expert_bytes) + 4 * self.t * self.d
 
     @property
     def unit(self) -> str:
