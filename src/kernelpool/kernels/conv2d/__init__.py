@@ -35,7 +35,7 @@ DEFAULTS = (
     ("depthwise", f"cg == 1 and (kg == 1 or layout == 'nchw') and {_TAPS} <= (9 if s == 1 else 25)"),
     ("halo", "g > 1 and (cg < 32 or layout == 'nchw')"),
     ("sliding", "True"),
-    ("dense", "min(c, k) >= 32"),
+    ("dense", "min(c, k) >= 32 and (bias or c <= 64 or pixels * c * k <= 1 << 31)"),
     ("stem", "vendor == 'nvidia' and c <= 4"),
     ("depthwise", "True"),
     ("grouped", "cg <= 16"),

@@ -1,7 +1,7 @@
 """Dense 3x3 convolution of stride 1 on Hopper, reading each input once for all nine taps.
 
 The padded images are laid end to end as one line of *places*, so a tap is a fixed step along the line. A
-tile's places and their halo are staged in shared memory, 64 channels at a time, and each tap's product
+tile's places and their halo are staged in shared memory, up to 64 channels at a time, and each tap's product
 starts at another row of that one matrix. Wide images are first cut into strips, to keep the halo small.
 """
 
@@ -48,11 +48,21 @@ def _line(places: int | str, staged: int | str) -> dict[str, str]:
 
 
 def kernel(
-    dtype: str, places: int, staged: int, slots: int, planar: str = "", repack: str = "", bias: int = 0
+    dtype: str,
+    places: int,
+    staged: int,
+    slots: int,
+    depth: int = 64,
+    planar: str = "",
+    repack: str = "",
+    bias: int = 0,
 ) -> Manifest:
-    """A tile has `places`, and with its halo fits in `staged`. There are `slots` buffers for filter rows."""
-    if places % 16 or staged % 128 or not 2 <= slots <= 8:
-        raise ValueError("places, staged or slots is not one that the kernel has")
+    """A tile has `places`, and with its halo fits in `staged`. There are `slots` buffers for filter rows.
+
+    `depth` channels are staged at a time.
+    """
+    if places % 16 or staged % 128 or not 2 <= slots <= 8 or depth not in (16, 32, 48, 64):
+        raise ValueError("places, staged, slots or depth is not one that the kernel has")
     line = _line(places, staged)
     requires = [
         *describe.operands(dtype, bias),
@@ -64,7 +74,9 @@ def kernel(
     requires += describe.vectors("out", 1 if "y" in planar else 8)
     requires += [f"{line['tiles']} < 1 << 22"]
     args = describe.arguments(dtype, bias) + members("line", ints(wide=False, **line))
-    tile = {"places": places, "staged": staged, "slots": slots} | _layout(places, staged, slots)
+    tile = {"places": places, "staged": staged, "slots": slots, "depth": depth} | _layout(
+        places, staged, slots
+    )
     tile |= {"planar_x": "x" in planar, "planar_y": "y" in planar}
     grid, constants = [f"min(cus, {line['tiles']})"], {f"tile.{name}": size for name, size in tile.items()}
     shared = _ALIGNMENT + tile["end"]
@@ -84,12 +96,13 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
         return
     planar = describe.planar(problem)
     # Each 64 filters read x again, so with many it pays to make it channels-last first.
-    choices = ["xw", "w"] if problem.k > 128 else ["w", "xw"]
+    choices = ["xw", "w"] if problem.k > 64 or problem.sliced else ["w", "xw"]
     ways = dict.fromkeys("".join(letter for letter in choice if letter in planar) for choice in choices)
+    depth = 16 * cdiv(problem.c, 16 * cdiv(problem.c, 64))
     for repack in ways:
         left = "".join(letter for letter in planar if letter not in repack)
         for tile in _ranked_tiles(problem, target, "x" in left)[: 4 // len(ways)]:
-            yield describe.operand_class(problem) | tile | {"planar": left, "repack": repack}
+            yield describe.operand_class(problem) | tile | {"depth": depth, "planar": left, "repack": repack}
 
 
 def _ranked_tiles(problem: Conv, target: Target, gathers: bool) -> list[Parameters]:

@@ -13,7 +13,7 @@ from kernelpool.kernels.conv2d.pixels import inside, offset
 @gluon.jit
 def move_inputs(x: gl.tensor, xs: gl.tuple, shape: Shape, tile: gl.tuple) -> None:
     rows, columns, sizes, line = shape
-    thread, depth = warp.threads(), gl.cdiv(sizes.cg, 64)
+    thread, parts = warp.threads(), gl.cdiv(sizes.cg, tile.depth)
     needed = tile.places + 2 * (rows.dilation * line.pitch + columns.dilation)
     for turn in range(schedule.turns(shape)):
         first, _ = schedule.corner(turn, shape, tile)
@@ -26,17 +26,18 @@ def move_inputs(x: gl.tensor, xs: gl.tuple, shape: Shape, tile: gl.tuple) -> Non
             )
             located += (gl.where(is_read, offset(xs, image, row, column), -1),)
         chunks = _spread(located)
-        for part in range(depth):
-            use, channel = turn * depth + part, part * 64 + thread % 8 * 8
+        for part in range(parts):
+            use, first_c = turn * parts + part, part * tile.depth
             buffer = schedule.inputs_at(use, tile)
             schedule.await_emptied(INPUTS, use, tile)
             if tile.planar_x:
-                _gather_inputs(buffer, x + part * 64 * xs.c, xs.c, located, sizes.cg - part * 64)
+                _gather_inputs(buffer, x + first_c * xs.c, xs.c, located, sizes.cg - first_c, tile)
                 ptx.arrive(schedule.filled(INPUTS, use, tile))
             else:
+                channel, is_channel = _channel(first_c, sizes, tile)
                 for i in gl.static_range(len(chunks)):
                     at, staged_at = chunks[i]
-                    warp.copy_async(buffer + staged_at, x + channel + at, (at >= 0) & (channel < sizes.cg))
+                    warp.copy_async(buffer + staged_at, x + channel + at, (at >= 0) & is_channel)
                 ptx.arrive_after_copies(schedule.filled(INPUTS, use, tile))
 
 
@@ -53,6 +54,13 @@ def move_filters_and_results(
 
 
 @gluon.jit
+def _channel(first: gl.tensor, sizes: gl.tuple, tile: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+    """The first of a thread's 8 channels in a buffer that starts at `first`, and whether it is read."""
+    within = warp.threads() % 8 * 8
+    return first + within, (first + within < sizes.cg) & (within < tile.depth)
+
+
+@gluon.jit
 def _spread(located: gl.tuple) -> gl.tuple:
     """Each thread has located one of every 128 places. Give each to 8 threads, with their shared offsets."""
     thread = warp.threads()
@@ -66,32 +74,33 @@ def _spread(located: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _gather_inputs(
-    buffer: gl.tensor, x: gl.tensor, step: gl.tensor, located: gl.tuple, channels: gl.tensor
+    buffer: gl.tensor, x: gl.tensor, step: gl.tensor, located: gl.tuple, channels: gl.tensor, tile: gl.tuple
 ) -> None:
     for i in gl.static_range(len(located)):
         held: gl.tuple = ()
-        for chunk in gl.static_range(8):
+        for chunk in gl.static_range(tile.depth // 8):
             is_read = (located[i] >= 0) & (chunk * 8 < channels)
             held += (warp.gather(x + located[i] + chunk * 8 * step, step, is_read),)
-        for chunk in gl.static_range(8):
+        for chunk in gl.static_range(tile.depth // 8):
             warp.write_pairs(buffer + swizzled(warp.threads(), chunk) + i * 128 * 128, held[chunk])
 
 
 @gluon.jit
 def _copy_filters(w: gl.tensor, ws: gl.tuple, shape: Shape, turn: gl.tensor, tile: gl.tuple) -> None:
     sizes, thread = shape.sizes, warp.threads()
-    steps = 3 * gl.cdiv(sizes.cg, 64)
+    steps = 3 * gl.cdiv(sizes.cg, tile.depth)
     _, first_k = schedule.corner(turn, shape, tile)
     # Where all the weights go round the ring evenly, each buffer keeps what it has.
     are_kept = (tile.slots % steps == 0) & (gl.num_programs(0) % gl.cdiv(sizes.k, 64) == 0)
     for step in range(steps):
-        use, channel = turn * steps + step, step // 3 * 64 + thread % 8 * 8
+        use = turn * steps + step
+        channel, is_channel = _channel(step // 3 * tile.depth, sizes, tile)
         address = schedule.filters_at(use, tile) + swizzled(thread // 8, thread % 8)
         schedule.await_emptied(FILTERS, use, tile)
         if use < tile.slots or not are_kept:
             for start in gl.static_range(0, 64, 16):
                 k = first_k + start + thread // 8
-                is_read = (k < sizes.k) & (channel < sizes.cg)
+                is_read = (k < sizes.k) & is_channel
                 for tap in gl.static_range(3):
                     pointer = w + (offset(ws, k, step % 3, tap) + channel)
                     warp.copy_async(address + tap * TAP_BYTES + start * 128, pointer, is_read)

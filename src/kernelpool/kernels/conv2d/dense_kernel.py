@@ -45,21 +45,21 @@ def dense_wgmma(
 @gluon.jit
 def _multiply(bias: gl.tensor, shape: Shape, tile: gl.tuple, dtype: gl.constexpr) -> None:
     """Each tile's sums are [64 filters, places]."""
-    depth = gl.cdiv(shape.sizes.cg, 64)
+    parts = gl.cdiv(shape.sizes.cg, tile.depth)
     for turn in range(schedule.turns(shape)):
         sums = _biases(bias, shape, turn, tile) * (tile.places // 8)
-        for use in range(turn * depth, turn * depth + depth):
+        for use in range(turn * parts, turn * parts + parts):
             schedule.await_filled(INPUTS, use, tile)
             for down in gl.static_range(3):
                 sums = _add_filter_row(sums, use, down, shape, tile, dtype)
                 # Only the row before this one has surely been read.
                 if down > 0:
                     ptx.arrive(schedule.emptied(FILTERS, 3 * use + down - 1, tile))
-                elif use > turn * depth:
+                elif use > turn * parts:
                     _give_back(use - 1, tile)
         schedule.await_emptied(RESULTS, turn, tile)
         sums = wgmma.finished(sums)
-        _give_back(turn * depth + depth - 1, tile)
+        _give_back(turn * parts + parts - 1, tile)
         _leave_transposed(sums, tile, dtype)
         ptx.arrive(schedule.filled(RESULTS, turn, tile))
 
@@ -89,7 +89,7 @@ def _add_filter_row(
     wgmma.begin_products()
     for tap in gl.static_range(3):
         left, right = filters + tap * TAP_BYTES // 16, inputs + tap * shape.columns.dilation * 8
-        for chunk in gl.static_range(0, 8, 2):
+        for chunk in gl.static_range(0, tile.depth // 8, 2):
             sums = wgmma.multiply(left + chunk, right + chunk, sums, dtype)
     wgmma.end_products()
     return sums

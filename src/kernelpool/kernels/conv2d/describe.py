@@ -48,11 +48,6 @@ def tensor_facts(tensor: str, sizes: Sequence[str], strides: Sequence[str]) -> d
     }
 
 
-def reciprocal(divisor: str) -> str:
-    """`number * reciprocal >> 32` is the quotient, while `number * divisor` is under 2 ** 32."""
-    return f"(1 << 32) // {divisor} + 1"
-
-
 def operands(dtype: str, bias: int) -> list[str]:
     return [f"dtype == '{dtype}'", "bias and bias.stride0 == 1" if bias else "not bias"]
 
@@ -123,7 +118,7 @@ def planar(problem: Conv) -> str:
 
 
 def is_wide(problem: Conv) -> int:
-    """Whether offsets, or a `reciprocal`, may need more bits. The margin is for a slice of a larger input."""
+    """Whether offsets or quotients may need 64 bits. The margin is for a slice of a larger input."""
     image = problem.n * problem.c * problem.h * problem.columns.size
     divided = problem.terms * max(problem.cg, problem.columns.taps)
     return int(max(image, problem.pixels * problem.k, problem.terms * problem.k, divided >> 2) >= 1 << 28)

@@ -111,7 +111,7 @@ def kernel(
     wide = f"cdiv(columns.outputs, {tw})"
     grid = [f"cdiv(k, {8 * warps})", f"cdiv(rows.outputs, {th}) * {wide}", "n"]
     args = describe.arguments(dtype, bias) + describe.prefetch_arguments(grid, ahead)
-    args += ints("c") + ints(per_row=describe.reciprocal(wide), wide=True)
+    args += ints("c") + ints(per_row=f"(1 << 32) // {wide} + 1", wide=True)
     if tma:
         requires += [HOPPER, *describe.vectors("x", 8), *describe.vectors("out", 8)]
         requires += ["min(x.stride0, x.stride1, x.stride2) > 0"]

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelpool.kernels import HOPPER
-from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, members, next_pow2
+from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, next_pow2
 from kernelpool.kernels.common.matmul import cluster_sum
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.implicit_kernel import implicit_gemm
 from kernelpool.kernels.conv2d.repack import after_repacking
-from kernelpool.manifest import Manifest
+from kernelpool.manifest import Arg, Manifest
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
@@ -46,10 +46,12 @@ def kernel(
     """
     is_pointwise, planar_x, planar_y = form == "pointwise", "x" in planar, "y" in planar
     packed_y = is_pointwise or planar_y or yv > 1  # any other kernel also takes an NCHW output
+    if planar_x and form == "any":
+        raise ValueError("only a filter of one tap can read a planar input")
     requires = [*describe.operands(dtype, bias), *_FORMS[form], *([] if wide else describe.NARROW)]
     requires += [f"cg % {wv} == 0", *describe.vectors("w", wv)]
     if form == "any" and not wide:
-        requires += [f"(rows.taps * columns.taps * cg + {bk * split}) * max(cg, columns.taps) < 1 << 32"]
+        requires += [f"(rows.taps * columns.taps * cg + {bk * split}) * max(cg, columns.taps) < 1 << 31"]
     if planar_x:
         requires += _planes("x", xv) if is_pointwise else []
     else:
@@ -68,13 +70,13 @@ def kernel(
 
     grid = [f"cdiv(pixels, {bm}) * g * cdiv(kg, {bn}) * {split}"]
     args = describe.arguments(dtype, bias, wide) + ints(area=_AREA, wide=bool(wide))
-    reciprocals = {"cg": describe.reciprocal("cg"), "taps": describe.reciprocal("columns.taps")}
-    args += members("reciprocals", ints(wide=True, **reciprocals))
+    divisors = {"cg": "cg", "taps": "columns.taps"}
+    args += [Arg(f"reciprocals.{name}", "u32", f"(1 << 31) // {by} + 1") for name, by in divisors.items()]
     args += describe.prefetch_arguments(grid, 0 if "x" in repack else ahead)
     args += describe.prefetch_arguments(grid, 0 if "w" in repack else describe.ALL_AT_ONCE, "w", "w_ahead")
     tile = {"bm": bm, "bn": bn, "bk": bk, "split": split, "planar_x": planar_x, "planar_y": planar_y}
     tile |= {"one_tap": form != "any", "pointwise": is_pointwise, "packed_y": packed_y, "wide": bool(wide)}
-    tile["lanes"] = max(wv, 1 if planar_x else xv)
+    tile["lanes"] = max(wv, xv)
     only = launch(
         implicit_gemm,
         grid,
@@ -144,7 +146,8 @@ def _accesses(problem: Conv) -> list[Parameters]:
         }
     repack = "xw" if channel_lanes < 8 else planar.removesuffix("y")
     if not repack or wide or problem.cg < 8:
-        return [direct]
+        is_narrow = problem.k * problem.terms <= 64 << 10 and problem.pixels >= 64 * 132 and direct["wv"] == 8
+        return [direct, direct | {"wv": 4}] if is_narrow and problem.layout == "nhwc" else [direct]
     repacked = output | {"repack": repack, "form": "pointwise" if is_pointwise else "any"}
     if not one_tap:
         return [repacked]
@@ -185,6 +188,8 @@ def _tiles(problem: Conv, target: Target, access: Parameters) -> list[Tile]:
             (128, 128, 32, 4, 4),
             (128, 256, 64, 8, 4),
         ]
+        if problem.terms <= 256 and problem.pixels >= 64 * 132:
+            shapes += [(256, 64, 32, 8, 3), (128, 64, 128, 4, 3), (128, 64, 32, 4, 3)]
     for (bm, bn, bk, warps, stages), split in itertools.product(shapes, (1, 2, 4, 8)):
         bn, bk = min(bn, max(widest, 32)), min(bk, max(deepest, 32))
         steps, blocks = (
@@ -205,7 +210,7 @@ def _tiles(problem: Conv, target: Target, access: Parameters) -> list[Tile]:
             continue
         if bm * bn <= 64 * 64 and bk == 128 and blocks > 4 * target.cus and steps > 1:
             continue
-        stages = 2 if steps == 1 else min(stages, 3) if bk == 128 and blocks * split > target.cus else stages
+        stages = min(steps + 1, min(stages, 3) if bk == 128 and blocks * split > target.cus else stages)
         found.append(Tile(bm, bn, bk, 4 if bm * bn <= 64 * 32 else warps, stages, split))
     return sorted(dict.fromkeys(found), key=lambda tile: _loads(problem, target, tile))[
         : 6 if access.get("repack") and access["form"] != "any" else 9

@@ -61,22 +61,25 @@ def implicit_gemm(
     sums = tl.zeros((tile.bn, tile.bm) if tile.planar_y else (tile.bm, tile.bn), tl.float32)
     for done in range(0, share, tile.bk):
         first = tl.multiple_of(part * share + done, tile.bk)
-        term = _along(first, tile.bk, not tile.planar_x)
-        down, across, depth = _take_apart(term, columns, sizes, reciprocals, tile)
+        term = _along(first, tile.bk, True)
         if tile.one_tap:
-            is_read = (pixel < sizes.pixels) & (term < terms)
+            depth = _along(first, tile.bk, not tile.planar_x)
+            in_x, in_w, is_read = depth * xs.c, term * ws.c, (pixel < sizes.pixels) & (depth < terms)
         else:
+            tap = _quotient(term, sizes.cg, reciprocals.cg, tile)
+            down = _quotient(tap, columns.taps, reciprocals.taps, tile)
+            across, depth = tap - down * columns.taps, term - tap * sizes.cg
+            below, beside = down * rows.dilation, across * columns.dilation
+            in_x, in_w = (
+                offset(xs, 0, below, beside) + depth * xs.c,
+                offset(ws, 0, down, across) + depth * ws.c,
+            )
             # One comparison, since the compiler packs and unpacks several. No margin may be negative.
             margins = (sizes.pixels - 1 - pixel) | (rows.taps - 1 - down)
-            down, across = down * rows.dilation, across * columns.dilation
-            is_read = (margins | _margins(top, down, rows) | _margins(left, across, columns)) >= 0
-        values = tl.load(x + (corner + (offset(xs, 0, down, across) + depth * xs.c)), is_read, other=0.0)
+            is_read = (margins | _margins(top, below, rows) | _margins(left, beside, columns)) >= 0
+        values = tl.load(x + (corner + in_x), is_read, other=0.0)
         values = values if tile.planar_x == tile.planar_y else values.T
-
-        term = _along(first, tile.bk, True)
-        down, across, depth = _take_apart(term, columns, sizes, reciprocals, tile)
-        is_weight = (member < sizes.kg) & (term < terms)
-        weights = tl.load(filters + (offset(ws, 0, down, across) + depth * ws.c), is_weight, other=0.0)
+        weights = tl.load(filters + in_w, (member < sizes.kg) & (term < terms), other=0.0)
         sums = tl.dot(weights, values, sums) if tile.planar_y else tl.dot(values, weights.T, sums)
 
     if tile.split > 1:
@@ -103,28 +106,15 @@ def _packed_offset(pixel: tl.tensor, steps: tl.tuple, area: tl.tensor, IS_PLANAR
 
 
 @triton.jit
-def _take_apart(
-    term: tl.tensor, columns: tl.tuple, sizes: tl.tuple, reciprocals: tl.tuple, tile: tl.tuple
-) -> tl.tuple:
-    """A term's filter row, filter column and channel."""
-    if tile.one_tap:
-        return 0, 0, term
-    else:
-        # Rounded down to show the compiler that a vector's terms share their tap.
-        tap = _quotient(term // tile.lanes * tile.lanes, sizes.cg, reciprocals.cg, tile.wide)
-        down = _quotient(tap, columns.taps, reciprocals.taps, tile.wide)
-        return down, tap - down * columns.taps, term - tap * sizes.cg
-
-
-@triton.jit
-def _quotient(
-    number: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor, IS_WIDE: tl.constexpr
-) -> tl.tensor:
-    """Dividing costs a step more than its loads do, so only a kernel with 64-bit sizes does it."""
-    if IS_WIDE:
+def _quotient(number: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor, tile: tl.tuple) -> tl.tensor:
+    """It is the same for all the terms of a vector. Dividing would cost a step more than its loads do."""
+    if tile.wide:
         return number // divisor
     else:
-        return (number.to(tl.uint32) * reciprocal >> 32).to(tl.int32)
+        # Not the upper half of a 64-bit product, which the ptxas of Triton 3.6 reassociates wrongly.
+        return tl.max_constancy(tl.umulhi((2 * number).to(tl.uint32), reciprocal), (1, tile.lanes)).to(
+            tl.int32
+        )
 
 
 @triton.jit

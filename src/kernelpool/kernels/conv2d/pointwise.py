@@ -17,7 +17,7 @@ from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
 
-_RACED = 4
+_RACED = 5
 
 
 def _matrices(batches: str, m: str, **strides: tuple[str, str]) -> dict[str, str]:
