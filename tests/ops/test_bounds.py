@@ -56,7 +56,7 @@ def check(problem, before=lambda given: None, after=lambda out: None):
 
 
 def assert_refused(problem, **fault):
-    with pytest.raises(WrongResult, match="elements of .* are wrong"):
+    with pytest.raises(WrongResult, match=r"elements of .* are wrong"):
         check(problem, **fault)
 
 
