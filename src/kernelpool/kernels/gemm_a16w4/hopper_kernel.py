@@ -124,7 +124,8 @@ def hopper_mxfp4(
     SPAN: gl.constexpr = G.parts * G.bk // 32  # the groups of a round, in which each team takes one step
     tiles_m = gl.cdiv(m * G.planes, G.bm)
     down, across = swizzle2d(0, gl.program_id(0) // G.share, tiles_m, gl.cdiv(n, G.bn * G.share), _BAND)
-    w_row, x_row = (across * G.share + gl.program_id(0) % G.share) * G.bn, down * G.bm
+    w_row = weights.pulled_back((across * G.share + gl.program_id(0) % G.share) * G.bn, n, G.bn)
+    x_row = weights.pulled_back(down * G.bm, m * G.planes, G.bm)
     rounds = gl.cdiv(groups, SPAN)
     first = gl.program_id(1) * rounds // G.split
     rounds = (gl.program_id(1) + 1) * rounds // G.split - first

@@ -12,6 +12,7 @@ from kernelpool.kernels.common.hopper import ptx
 
 CHUNK = gl.constexpr(64)  # of K: one swizzle atom of x, and one `ldmatrix` of w
 _LOAD_GROUP = gl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
+_LOAD_PAIRED_GROUP = gl.constexpr("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];")
 _LOAD_CHUNK = gl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
 
 
@@ -52,27 +53,48 @@ def word_offset(warp_row: gl.tensor, ROW_BYTES: gl.constexpr, REPAIR: gl.constex
 
 
 @gluon.jit
-def _four_words(TEXT: gl.constexpr, address: gl.tensor) -> gl.tuple:
-    return gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,r", [address], (gl.int32,) * 4, is_pure=False, pack=1)
+def _load(TEXT: gl.constexpr, address: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
+    return gl.inline_asm_elementwise(TEXT, "=r," * COUNT + "r", [address], (gl.int32,) * COUNT, False, 1)
+
+
+@gluon.jit
+def load_group(
+    tile: gl.tensor, offset: gl.tensor, INDEX: gl.constexpr, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr
+) -> gl.tuple:
+    """What `words_of` needs of a group in the thread's two rows."""
+    address = tile + (offset ^ (16 * INDEX))
+    if REPAIR:
+        return _load(_LOAD_GROUP, address, 4) + _load(_LOAD_GROUP, address + 8 * ROW_BYTES, 4)
+    else:
+        return _load(_LOAD_PAIRED_GROUP, address, 2)
+
+
+@gluon.jit
+def words_of(group: gl.tuple, REPAIR: gl.constexpr) -> gl.tuple:
+    """The thread's word of each row. REPAIR pairs up plain weights, so that x needs no reordering."""
+    if REPAIR:
+        return mxfp4_ptx.paired_word(group[:4], thread() % 4), mxfp4_ptx.paired_word(group[4:], thread() % 4)
+    else:
+        return group
 
 
 @gluon.jit
 def load_words(
     tile: gl.tensor, offset: gl.tensor, INDEX: gl.constexpr, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr
 ) -> gl.tuple:
-    """A thread's word of a chunk's first group in its two rows, and then those of the second group.
-
-    REPAIR pairs up plain weights on the way, at twice the integer work, so that x needs no reordering.
-    """
+    """The `words_of` a chunk's first group, and then those of its second."""
     if REPAIR:
-        words: gl.tuple = ()
-        for group in gl.static_range(2 * INDEX, 2 * INDEX + 2):
-            for row in gl.static_range(0, 16, 8):
-                plain = _four_words(_LOAD_GROUP, tile + (offset ^ (16 * group)) + row * ROW_BYTES)
-                words += (mxfp4_ptx.paired_word(plain, thread() % 4),)
-        return words
+        first = load_group(tile, offset, 2 * INDEX, ROW_BYTES, True)
+        second = load_group(tile, offset, 2 * INDEX + 1, ROW_BYTES, True)
+        return words_of(first, True) + words_of(second, True)
     else:
-        return _four_words(_LOAD_CHUNK, tile + (offset ^ (32 * INDEX)))
+        return _load(_LOAD_CHUNK, tile + (offset ^ (32 * INDEX)), 4)
+
+
+@gluon.jit
+def pulled_back(row: gl.tensor, rows: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """TMA is slow to fill in rows beyond a matrix, so the last two tiles overlap, with the same bits."""
+    return gl.maximum(gl.minimum(row, rows - TILE), 0)
 
 
 @gluon.jit

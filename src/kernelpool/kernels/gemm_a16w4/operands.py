@@ -53,9 +53,10 @@ def strides(tensor: str, *axes: int) -> list[Arg]:
 
 
 def word_args(name: str) -> list[Arg]:
-    """MXFP4 data as 32-bit words. It needs `in_words`."""
+    """MXFP4 data as 32-bit words. It needs `streamable`."""
     return [*pointers(**{name: "int32"}), *ints(wide=True, **{f"{name}_stride0": f"{name}.stride0 // 4"})]
 
 
-def in_words(name: str) -> list[str]:
-    return [*vectorisable(name, "uint8", 2), f"{name}.stride0 // 4 % 4 == 0"]
+def streamable(name: str) -> list[str]:
+    """Conditions: each row of MXFP4 data is one aligned run of memory, and its scales are one run too."""
+    return [*vectorisable(name, "uint8", 2), f"{name}.stride0 // 4 % 4 == 0", f"{name}_scale.stride1 == 1"]

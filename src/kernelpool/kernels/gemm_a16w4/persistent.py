@@ -3,17 +3,17 @@
 import dataclasses
 from collections.abc import Iterator
 
-from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, pointers, vectorisable
+from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, vectorisable
 from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
-from kernelpool.kernels.gemm_a16w4.hopper import matrix_map, x_source
-from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands, in_words, size_args, strides
+from kernelpool.kernels.gemm_a16w4.hopper_operands import arranged, matrix_map, words_map, x_in_place
+from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands, streamable
 from kernelpool.kernels.gemm_a16w4.persistent_kernel import Geometry, persistent_mxfp4
 from kernelpool.manifest import Arg, Manifest
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.target import Target, shared_limit
 
 _RACED = 7
-_WIDEST = {64: 256, 128: 256, 192: 192}  # by bn, the most rows of x whose sums fit the registers
+_WIDEST = {128: 256, 192: 192}  # by bn, the most rows of x whose sums fit the registers
 _MOST_STAGES = 12
 _SPARE_BYTES = 1024 + 256  # for aligning the ring, and for Triton's warp specialisation
 _BAND_BYTES = 12 << 20  # of x, which stays in L2 while w passes by
@@ -25,47 +25,62 @@ def kernel(
     bn: int,
     share: int = 1,
     repair: int = 0,
-    ahead: int = 8,
+    swap: int = 0,
     x: str = "bf16",
     out: str = "bf16",
     bias: int = 0,
     layout: str = "",
 ) -> Manifest:
-    """`ahead` steps of w are asked into L2 before the wait."""
-    if bm % 16 or not 0 < bm <= _WIDEST[bn] or share not in (1, 2) or out == "fp32":
-        raise ValueError("needs a bm that 16 divides and that fits the registers, and a 16-bit output")
-    if (repair and (layout or x == MXFP4)) or (x == "fp16" and not (repair or layout)):
-        raise ValueError("only plain weights beside 16-bit x are repaired, and beside fp16 they must be")
-    operands, g = Operands(x, out, bias, layout), _geometry(bm, bn, share, repair)
-    needs = [*operands.conditions, *in_words("w"), "w_scale.stride1 == 1", "w_layout != 'shuffled'"]
-    needs += [*vectorisable("x", operands.x_element, 2), *vectorisable("out", out, 2), "n % 8 == 0"]
-    tiles_m, tiles_n = f"cdiv(m, {bm})", f"cdiv(n, {bn * share})"
+    """`swap` exchanges the parts of two MXFP4 operands, so that w is the one to be decoded beforehand."""
+    if bm % (64 if swap else 16) or not 0 < bm <= _WIDEST[bn] or share not in (1, 2) or out == "fp32":
+        raise ValueError("needs a bm of whole boxes that fits the registers, and a 16-bit output")
+    if (
+        (repair and (layout or x == MXFP4))
+        or (x == "fp16" and not (repair or layout))
+        or (swap and x != MXFP4)
+    ):
+        raise ValueError("these operands cannot be read so")
+    operands = Operands(x, out, bias, layout)
+    if swap:
+        wide, packed, m, n = arranged("w", "uint8", reorder=True), "x", "n", "m"
+        repair = int(bool(layout))  # reordering puts paired weights in the order of K, and x is plain
+    elif x != MXFP4 and (repair or layout):
+        wide, packed, m, n = x_in_place(x), "w", "m", "n"
+    else:
+        wide, packed, m, n = arranged("x", operands.x_element, reorder=not layout), "w", "m", "n"
+    needs = [*operands.conditions, *wide.conditions, *streamable(packed), "w_layout != 'shuffled'"]
+    needs += [*vectorisable("out", out, 2), "n % 8 == 0"]
+    g, tiles_m, tiles_n = (
+        _geometry(bm, bn, share, repair, swap),
+        f"cdiv({m}, {bm})",
+        f"cdiv({n}, {bn * share})",
+    )
     band = f"cdiv(max({_BAND_BYTES // 2} // k, {_LEAST_BAND_ROWS}), {bm})"
-    before, workspace, source, stride = x_source(operands, x != MXFP4 and bool(repair or layout))
     args = [
-        matrix_map("x_map", source, "fp16" if x == "fp16" else "bf16", ("m", "k"), stride, (bm // share, 64)),
-        matrix_map("w_map", "w", "int32", ("n", "k // 8"), "w.stride0 // 4", (bn, 8)),
-        matrix_map("out_map", "out", out, ("m", "n"), "out.stride0", (bm, 64)),
-        *pointers(w_scale="uint8"),
-        *strides("w_scale", 0),
-        *size_args(),
-        *ints(tiles_m=tiles_m, tiles_n=tiles_n, band=f"min({band}, {tiles_m})"),
-        # `| 0` hides a value from the compiler's hints, so that one binary serves all.
-        *ints(ahead=f"{ahead} | 0", has_bias=f"{bias} | 0"),
-        *ints(wide=True, bias_stride0="bias.stride0" if bias else "0 | 0"),
+        wide.tensor_map("fp16" if x == "fp16" else "bf16", m, bm // share),
+        words_map(packed, bn, 64),
+        matrix_map("out_map", "out", out, ("m", "n"), "out.stride0", (64 if swap else bm, 64)),
+        Arg("w_scale", "*uint8", f"{packed}_scale"),
         Arg("bias", f"*{out}", "bias" if bias else "0"),
+        *ints(m=m, n=n, groups="k // 32", tiles_m=tiles_m, tiles_n=tiles_n, band=f"min({band}, {tiles_m})"),
+        # `| 0` hides a value from the compiler's hints, so that one binary serves with and without a bias.
+        *ints(has_bias=f"{bias} | 0"),
+        *ints(
+            wide=True, scale_stride=f"{packed}_scale.stride0", bias_stride="bias.stride0" if bias else "0 | 0"
+        ),
     ]
     main = launch(
         persistent_mxfp4,
         [f"min({tiles_m} * {tiles_n}, max(cus // {share}, 1)) * {share}"],
         args,
         {"GEOMETRY": " ".join(map(str, dataclasses.astuple(g)))},
+        warps=8,
         dependent=True,
         cluster=[share] if share > 1 else [],
         shared=g.arena_bytes + BARRIER_BYTES.value + 1024,
         maxnreg=_launch_registers(bm, g.consumers),
     )
-    return Manifest(requires=tuple(needs), launches=(*before, main), workspace=tuple(workspace))
+    return Manifest(requires=tuple(needs), launches=(*wide.launches, main), workspace=wide.workspace)
 
 
 def _launch_registers(bm: int, consumers: int) -> int:
@@ -73,7 +88,7 @@ def _launch_registers(bm: int, consumers: int) -> int:
     return min(bm // 2 + 56, 65536 // (128 * (consumers + 1)) // 8 * 8)
 
 
-def _geometry(bm: int, bn: int, share: int, repair: int) -> Geometry:
+def _geometry(bm: int, bn: int, share: int, repair: int, swap: int) -> Geometry:
     consumers, stage_bytes, buffer_bytes = bn // 64, 128 * bm + 32 * bn, 2 * bm * bn
     room = shared_limit("sm_90") - _SPARE_BYTES - buffer_bytes - BARRIER_BYTES.value
     stages = min(room // stage_bytes, _MOST_STAGES)
@@ -86,6 +101,7 @@ def _geometry(bm: int, bn: int, share: int, repair: int) -> Geometry:
         stages=stages,
         share_x=share,
         repair=repair,
+        swap=swap,
         stage_bytes=stage_bytes,
         arena_bytes=stages * stage_bytes + buffer_bytes,
         consumer_registers=min(spare // consumers // 8 * 8, 256),
@@ -98,20 +114,29 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
     if not problem.is_streamable or problem.n % 8 or operands.out == "fp32" or problem.m <= 32:
         return
     repair = int(operands.x != MXFP4 and not operands.layout)
-    shapes = [(bm, bn) for bn in (128, 192) for bm in (32, 64, *range(96, _WIDEST[bn] + 1, 16))]
-    shapes.sort(key=lambda shape: _cost(*shape, problem, target))
+    swaps = (0, 1) if operands.x == MXFP4 else (0,)
+    tilings = [
+        {"bm": bm, "bn": bn, "swap": swap, "repair": repair}
+        for bn in _WIDEST
+        for swap in swaps
+        for bm in range(48, _WIDEST[bn] + 1, 16)
+        if not (swap and bm % 64)
+    ]
+    tilings.sort(key=lambda t: _cost(t, problem, target))
     common = operands.parameters
-    for rank, (bm, bn) in enumerate(shapes[:4]):
-        yield {"bm": bm, "bn": bn, "repair": repair, **common}
+    for rank, t in enumerate(tilings[:4]):
+        yield t | common
         if rank < 2:
-            yield {"bm": bm, "bn": bn, "share": 2, "repair": repair, **common}
-        if rank == 0:
-            yield {"bm": bm, "bn": bn, "repair": repair, "ahead": 0, **common}
-            if repair and operands.x == "bf16":
-                yield {"bm": bm, "bn": bn, **common}
+            yield t | {"share": 2} | common
+        if rank == 0 and repair and operands.x == "bf16":
+            yield t | {"repair": 0} | common
+    if len(swaps) > 1:
+        yield next(t for t in tilings if t["swap"] != tilings[0]["swap"]) | common
 
 
-def _cost(bm: int, bn: int, problem: Mxfp4Gemm, target: Target) -> float:
-    turns = cdiv(cdiv(problem.m, bm) * cdiv(problem.n, bn), target.cus)
-    step = bn / 32 * (bm**3 + 80**3) ** (1 / 3)
-    return turns * (cdiv(problem.k, 64) * step + 400 + bm * bn / 50)
+def _cost(t: Parameters, problem: Mxfp4Gemm, target: Target) -> float:
+    m, n = (problem.n, problem.m) if t["swap"] else (problem.m, problem.n)
+    turns = cdiv(cdiv(m, t["bm"]) * cdiv(n, t["bn"]), target.cus)
+    step = t["bn"] / 32 * (t["bm"] ** 3 + 90**3) ** (1 / 3)
+    arranging = 0 if t["repair"] else m * problem.k / 800
+    return turns * (cdiv(problem.k, 64) * step + 400 + t["bm"] * t["bn"] / 50) + arranging

@@ -9,7 +9,6 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
 from kernelpool.kernels.gemm_a16w4 import persistent_sums as sums_of
-from kernelpool.kernels.gemm_a16w4.hopper_weights import in_any_lane
 
 # As e8m0 bytes.
 _USUAL = gl.constexpr(127 - 10)
@@ -45,7 +44,5 @@ def values_of(units: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def in_units(sums: gl.tuple, units: gl.tensor, wanted: gl.tensor) -> gl.tuple:
-    if in_any_lane(units ^ wanted):
-        sums = sums_of.scaled(sums_of.settled(sums), values_of(units))
-        sums = sums_of.scaled(sums, values_of(0x7F007F00 - wanted))
-    return sums, wanted
+    sums = sums_of.scaled(sums_of.settled(sums), values_of(units))
+    return sums_of.scaled(sums, values_of(0x7F007F00 - wanted)), wanted

@@ -12,6 +12,9 @@ from kernelpool.kernels.gemm_a16w4.hopper_weights import thread
 
 # A wgmma descriptor without its address: rows of 128 bytes, swizzled, with 1024 bytes to each eight.
 _DESCRIPTOR = gl.constexpr(1 << 62 | 64 << 32 | 1 << 16)
+_STORE_BOX = gl.constexpr(
+    "@$5 cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, 0}], [$4];"
+)
 
 
 @gluon.constexpr_function
@@ -80,11 +83,11 @@ def shifted(sums: gl.tuple, terms: gl.tuple) -> gl.tuple:
 
 
 @gluon.constexpr_function
-def _write_text(is_fp16: bool) -> str:
+def _write_text(is_fp16: bool, swap: bool) -> str:
     kind = "f16x2" if is_fp16 else "bf16x2"
     pairs = " ".join([f"cvt.rn.{kind}.f32 pair{i}, ${3 + 2 * i}, ${2 + 2 * i};" for i in range(4)])
-    write = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$1], {pair0, pair1, pair2, pair3};"
-    return f"{{ .reg .b32 pair<4>; {pairs} {write} }}"
+    write = f"stmatrix.sync.aligned.m8n8.x4{'' if swap else '.trans'}.shared.b16"
+    return f"{{ .reg .b32 pair<4>; {pairs} {write} [$1], {{pair0, pair1, pair2, pair3}}; }}"
 
 
 @gluon.jit
@@ -95,21 +98,34 @@ def store(
     corner: gl.tuple,
     barrier: gl.tensor,
     FP16: gl.constexpr,
+    SWAP: gl.constexpr,
 ) -> None:
-    """Transposed into the warpgroup's buffer, from which TMA drains them while the next tile is summed."""
-    lane, is_first = thread() % 32, thread() % 128 == 0
-    quarter = thread() // 32 % 4
-    start = (lane // 16 * 8 + lane % 8) * 128 + ((2 * quarter + lane // 8 % 2) ^ (lane % 8)) * 16
+    """Into the warpgroup's buffer, from which TMA drains them while the next tile is summed.
+
+    The buffer is one box of [rows of x, 64 rows of w], or with SWAP, boxes of [64 rows of w, 64 rows of x].
+    """
     await_stores()
     ptx.run("bar.sync $1, 128;", "=r,r", (barrier,))
-    for first in gl.static_range(0, len(sums), 8):
-        address = buffer + start.to(gl.int32) + 256 * first
-        args = (address,) + sums[first : first + 8]  # noqa: RUF005
-        ptx.run(_write_text(FP16), "=r,r,f,f,f,f,f,f,f,f", args)
+    for block in gl.static_range(len(sums) // 8):
+        args = (buffer + _place(block, SWAP),) + sums[8 * block : 8 * block + 8]  # noqa: RUF005
+        ptx.run(_write_text(FP16, SWAP), "=r,r,f,f,f,f,f,f,f,f", args)
     ptx.run("fence.proxy.async.shared::cta; bar.sync $1, 128;", "=r,r", (barrier,))
-    text: gl.constexpr = """@$5 cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, 0}], [$4];
-        cp.async.bulk.commit_group;"""
-    ptx.run(text, "=r,l,r,r,r,b", (out_map, corner[0], corner[1], buffer, is_first))
+    w_row, x_row = corner
+    for box in gl.static_range(len(sums) // 32 if SWAP else 1):
+        column, row = (x_row + 64 * box, w_row) if SWAP else (w_row, x_row)
+        ptx.run(_STORE_BOX, "=r,l,r,r,r,b", (out_map, column, row, buffer + 8192 * box, thread() % 128 == 0))
+    ptx.run("cp.async.bulk.commit_group;", "=r", ())
+
+
+@gluon.jit
+def _place(BLOCK: gl.constexpr, SWAP: gl.constexpr) -> gl.tensor:
+    """The 16 bytes of the swizzled buffer that this lane names to `stmatrix`, for a block of 16 rows of x."""
+    lane, warp = (thread() % 32).to(gl.int32), (thread() // 32 % 4).to(gl.int32)
+    if SWAP:
+        row, column = BLOCK // 4 * 64 + 16 * warp + lane % 16, BLOCK % 4 * 2 + lane // 16
+    else:
+        row, column = 16 * BLOCK + lane // 16 * 8 + lane % 8, 2 * warp + lane // 8 % 2
+    return 128 * row + 16 * (column ^ (lane % 8))
 
 
 @gluon.jit

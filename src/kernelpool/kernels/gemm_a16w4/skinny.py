@@ -26,8 +26,8 @@ from kernelpool.kernels.gemm_a16w4.early import prefetch_rows
 from kernelpool.kernels.gemm_a16w4.operands import (
     MXFP4,
     Operands,
-    in_words,
     size_args,
+    streamable,
     strides,
     word_args,
 )
@@ -204,7 +204,7 @@ def kernel(
     operands = Operands(x, out, bias, layout)
     if x == MXFP4:
         x_args = [*word_args("x"), *pointers(x_scale="uint8"), *strides("x_scale", 0)]
-        x_needs = [*in_words("x"), "x_scale.stride1 == 1"]
+        x_needs = streamable("x")
     else:
         x_args, x_needs = [*pointers(x=x), *strides("x", 0)], vectorisable("x", x, 2)
     args = [*x_args, *word_args("w"), *pointers(w_scale="uint8"), *strides("w_scale", 0)]
@@ -212,13 +212,7 @@ def kernel(
     constants = {"BM": bm, "BN": bn, "PARTS": parts, "PAIRED": layout == "paired"}
     grid = [f"cdiv(n, {bn})", f"cdiv(m, {bm})"]
     return Manifest(
-        requires=(
-            *operands.conditions,
-            *x_needs,
-            *in_words("w"),
-            "w_scale.stride1 == 1",
-            "w_layout != 'shuffled'",
-        ),
+        requires=(*operands.conditions, *x_needs, *streamable("w"), "w_layout != 'shuffled'"),
         launches=(launch(skinny_mxfp4, grid, args, constants, warps=warps, dependent=bool(dependent)),),
     )
 
