@@ -19,15 +19,10 @@ def print_results(results: list["Result"], seconds: float, *, compare: bool, as_
     targets = list(dict.fromkeys(row["target"] for row in rows))
     times = ["before_us", "us", "improvement_pct"] if compare else ["default", "default_us", "us", "speed_up"]
     columns = [*["target"] * (len(targets) > 1), "op", "sizes", *times, "winner"]
-    shown = (
-        {
-            **row,
-            "default": (row["default"] or "-").partition(":")[0],
-            "winner": row["winner"] or row["status"],
-        }
-        for row in rows
-    )
-    print_table(columns, ([row[column] for column in columns] for row in shown))
+    for row in rows:
+        row["default"] = (row["default"] or "-").partition(":")[0]  # its family
+        row["winner"] = row["winner"] or row["status"]
+    print_table(columns, ([row[column] for column in columns] for row in rows))
     faults = {name: (r.problem, t) for r in results for name, t in r.trials.items() if t.verdict != "passed"}
     for name, (problem, trial) in faults.items():
         note(f"{name} on {problem}: {trial.verdict}: {trial.detail}".partition("\n")[0])
@@ -41,7 +36,7 @@ def print_results(results: list["Result"], seconds: float, *, compare: bool, as_
 
 def _row(result: "Result") -> dict[str, Any]:
     winner = result.winner
-    default_us = winner.default_us or None if winner else None
+    default_us = (winner.default_us or None) if winner else None
     return {
         "target": str(result.target),
         "op": result.problem.op,

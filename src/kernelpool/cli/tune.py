@@ -90,9 +90,8 @@ def tune(
     if not is_recording:
         note("Nothing was recorded; --update_improved does that.")
     elif output:
-        table.update(
-            output, filter(None, (winners.lookup(result.target, result.problem) for result in results))
-        )
+        stored = (winners.lookup(result.target, result.problem) for result in results)
+        table.update(output, filter(None, stored))
     if failed := [result for result in results if result.status not in _FINE]:
         raise KernelpoolError(
             f"{len(failed)} not tuned; the first is {failed[0].problem}: {failed[0].status}"

@@ -1,5 +1,6 @@
 """From a manifest as written to the kernels that compete: one for each combination of its parameters."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -257,13 +258,13 @@ class _Expansion:
         return text
 
     def _constant(self, key: Key, text: str) -> int:
-        known = len(self.faults)
+        """1 stands in for one that is at fault."""
+        faults_before = len(self.faults)
         text = self._expression(key, text)
-        try:
-            if len(self.faults) == known and isinstance(value := evaluate(text, {}), int):
+        if len(self.faults) > faults_before:
+            return 1
+        with contextlib.suppress(ManifestError):
+            if isinstance(value := evaluate(text, {}), int):
                 return value
-        except ManifestError:
-            pass
-        if len(self.faults) == known:
-            self._fault(key, f"`{text}` must be a whole number that depends on the parameters alone")
+        self._fault(key, f"`{text}` must be a whole number that depends on the parameters alone")
         return 1

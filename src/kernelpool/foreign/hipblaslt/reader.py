@@ -1,5 +1,6 @@
 """From a `custom.config` block to a manifest."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,11 +16,8 @@ from kernelpool.manifest import Arg, Kernel, Launch, Manifest, Source
 from kernelpool.manifest.arguments import size_of
 
 _TYPES = {
-    **{
-        f"{long}{bits}": f"{short}{bits}"
-        for long, short in (("int", "i"), ("uint", "u"))
-        for bits in (8, 16, 32, 64)
-    },
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
     **{f"float{bits}": f"fp{bits}" for bits in (16, 32, 64)},
     "boolean": "u8",
     "address": "*",
@@ -79,28 +77,15 @@ def load(path: Path, content: str) -> list[Kernel]:
 
 
 def _arguments(launching: Launching) -> tuple[Arg, ...]:
-    slots, args, faults, offset = list(_with_header(launching)), [], [], 0
-    for position, slot in enumerate(slots):
-        kind, scalars = _TYPES.get(slot.type), launching.scalars(slot.which)
-        scalars["DebugPattern"] = str(
-            _FIRST_DEBUG_PATTERN + sum(each.semantic == "DebugPattern" for each in slots[:position])
-        )
-        if slot.semantic in ("Alpha", "Beta"):  # in the type of the arithmetic, whatever is declared
-            kind = {"d": "fp64", "i": "i32"}.get(
-                launching.config.problem(str, "ComputeDataType", "s").lower(), "fp32"
-            )
-        elif slot.semantic in ("Padding", "DebugPattern"):
-            kind = "u32"
-        elif slot.semantic in launching.addresses:
-            kind = "*"
-        value = (launching.addresses if kind == "*" else scalars).get(slot.semantic)
-        if not kind or value is None:
-            fault = (
-                f"the semantic {slot.semantic} cannot be supplied for {launching.op}"
-                if kind
-                else f"unknown type {slot.type}"
-            )
-            faults.append(f"{slot.place}: {fault}")
+    args, faults, offset, patterns = [], [], 0, itertools.count(_FIRST_DEBUG_PATTERN)
+    for slot in _with_header(launching):
+        if not (kind := _type_of(slot, launching)):
+            faults.append(f"{slot.place}: unknown type {slot.type}")
+            continue
+        values = launching.addresses if kind == "*" else launching.scalars(slot.which)
+        value = str(next(patterns)) if slot.semantic == "DebugPattern" else values.get(slot.semantic)
+        if value is None:
+            faults.append(f"{slot.place}: the semantic {slot.semantic} cannot be supplied for {launching.op}")
             continue
         # hipBLASLt appends arguments with no alignment.
         args.append(Arg(slot.semantic, kind, value, slot.padding, offset))
@@ -108,6 +93,16 @@ def _arguments(launching: Launching) -> tuple[Arg, ...]:
     if faults:
         raise Faults(faults)
     return tuple(args)
+
+
+def _type_of(slot: Slot, launching: Launching) -> str | None:
+    """Some semantics have a type of their own, whatever is declared."""
+    if slot.semantic in ("Alpha", "Beta"):
+        arithmetic = launching.config.problem(str, "ComputeDataType", "s").lower()
+        return {"d": "fp64", "i": "i32"}.get(arithmetic, "fp32")
+    if slot.semantic in ("Padding", "DebugPattern"):
+        return "u32"
+    return "*" if slot.semantic in launching.addresses else _TYPES.get(slot.type)
 
 
 def _with_header(launching: Launching) -> Iterator[Slot]:
@@ -128,9 +123,9 @@ def _with_header(launching: Launching) -> Iterator[Slot]:
 def _requires(config: Config, launching: Launching, launches: list[Launch]) -> list[str]:
     op, dtype, features = launching.op, launching.dtype, []
     dtypes = {"out": [launching.out]} | ({} if op == "a4w4" else {"x": [dtype], "w": [dtype]})
-    requires = conditions.dtype_conditions(
-        op, dtypes | ({"bias": [launching.out]} if launching.takes_bias else {})
-    )
+    if launching.takes_bias:
+        dtypes["bias"] = [launching.out]
+    requires = conditions.dtype_conditions(op, dtypes)
     requires += [
         f"{size} % {by} == 0"
         for key, size in _MULTIPLES.items()
@@ -142,17 +137,11 @@ def _requires(config: Config, launching: Launching, launches: list[Launch]) -> l
         requires.append("w_layout == 'shuffled'")
     tensors = {arg.value for launch in launches for arg in launch.args if arg.is_address}
     if op == "a4w4":
-        if (
-            launching.transposed
-            or not config.problem(int, "MXBlockA", 0) == config.problem(int, "MXBlockB", 0) == 32
-        ):
+        groups = {config.problem(int, field, 0) for field in ("MXBlockA", "MXBlockB")}
+        if launching.transposed or groups != {32}:
             raise config.fault("MXFP4 needs MXBlockA and MXBlockB of 32, and TransposeA alone", "ProblemType")
-        # Kernels that take a shuffled weight take shuffled scales, whose rows are padded to 8 groups.
-        requires += (
-            ["x_scale_layout == 'shuffled' and w_scale_layout == 'shuffled'", "k % 256 == 0"]
-            if is_shuffled
-            else []
-        )
+        if is_shuffled:  # then so are the scales, whose rows are padded to 8 groups
+            requires += ["x_scale_layout == 'shuffled' and w_scale_layout == 'shuffled'", "k % 256 == 0"]
     elif op == "a8w8":
         if not {"x_scale", "w_scale"} <= tensors:
             raise config.fault("8-bit inputs need AddressScaleA and AddressScaleB", "ProblemType", "DataType")
@@ -167,13 +156,12 @@ def _requires(config: Config, launching: Launching, launches: list[Launch]) -> l
             requires += [f"{name}.align % 16 == 0", f"{name}.span < 1 << 31"]
             tensors.discard(name)
     # Configs say `Batched: True` of kernels that have no way to tell batches apart.
-    is_batched = {"StrideA1", "StrideB1"} <= launching.semantics and any(
-        "Batch" in word for word in launching.keywords
-    )
+    has_batch_strides = {"StrideA1", "StrideB1"} <= launching.semantics
+    is_batched = has_batch_strides and any("Batch" in word for word in launching.keywords)
     features += ["b"] * (is_batched and launching.splits == 1) + ["bias"] * launching.takes_bias
-    mentioned = set().union(
-        *map(conditions.names_in, requires), ["transposed"] if launching.transposed else []
-    )
+    mentioned = set().union(*map(conditions.names_in, requires))
+    if launching.transposed:
+        mentioned.add("transposed")
     known = sorted(name for name in tensors if f"{name}.span" in conditions.sample_facts(op))
     return [*requires, *conditions.unsaid(op, known, mentioned, features)]
 

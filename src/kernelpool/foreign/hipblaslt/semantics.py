@@ -49,9 +49,11 @@ class Launching:
             raise config.fault(f"no op gives {self.out}", "ProblemType", "DestDataType")
         self.op = _OPS.get(self.dtype, "gemm")
         self.version = config.get(int, "InternalSupportParams", "KernArgsVersion")
-        self.transposed = "x" * config.problem(bool, "TransposeB") + "w" * (
-            not config.problem(bool, "TransposeA")
+        is_x_flipped, is_w_flipped = (
+            config.problem(bool, "TransposeB"),
+            not config.problem(bool, "TransposeA"),
         )
+        self.transposed = "x" * is_x_flipped + "w" * is_w_flipped
         self.batch = "1" if self.op == "a4w4" else "b"
         self.is_stream_k = "SKItersPerWG" in self.semantics
         # Older kernels say only by their name that they must be split, and how the splits are added up.
@@ -104,12 +106,9 @@ class Launching:
             ]
         if self.splits == 1:
             return []
-        flags = (
-            []
-            if self.needs_reduction
-            else [Workspace(FLAGS, f"{_FLAG_BYTES_PER_BLOCK} * {self._tiles}", "zero")]
-        )
-        return [Workspace(PARTIALS, f"{tile * self.splits} * {self._tiles}"), *flags]
+        partials = Workspace(PARTIALS, f"{tile * self.splits} * {self._tiles}")
+        flags = Workspace(FLAGS, f"{_FLAG_BYTES_PER_BLOCK} * {self._tiles}", "zero")
+        return [partials] if self.needs_reduction else [partials, flags]
 
     @cached_property
     def addresses(self) -> dict[str, str]:
