@@ -174,7 +174,10 @@ def test_bad_arguments_are_named(name, value):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["eager", "ragged"])
 def test_a_graph_replays_with_maps_that_the_kernel_before_writes(family):
-    """The writer lets its successor start at once and then dawdles, so the early reads are all stale."""
+    """The writer lets its successor start at once and then dawdles, so the early reads are all stale.
+
+    The second merge may start while the writer still runs, too.
+    """
     triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
     if torch.version.hip or torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs dependent launch")
@@ -191,10 +194,11 @@ def test_a_graph_replays_with_maps_that_the_kernel_before_writes(family):
     late_copy[1,](upcoming, current)
     with kp.force(f"reduce.{family}"), torch.cuda.graph(graph):
         late_copy[1,](upcoming, current)
-        found = kp.mla_reduce(*inputs)
+        first, second = kp.mla_reduce(*inputs), kp.mla_reduce(*inputs)
     for replay in range(6):
         if replay % 2 == 0:
             upcoming[:7] = torch.randint(0, 26, (7,)).sort().values
-        upcoming[7:] = torch.randint(-1, 26, (25,)).clamp(min=0)
+        upcoming[7:] = torch.randint(0, 26, (25,))
         graph.replay()
-        assert_merged(found, inputs)
+        assert_merged(first, inputs)
+        assert_merged(second, inputs)

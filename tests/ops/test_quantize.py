@@ -95,6 +95,17 @@ def test_rows_too_long_for_registers(place):
     assert_bits(kp.quantize(x, "row", FN), eight_bit_reference(x, "row", FN))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["cluster", "two_pass"])
+@pytest.mark.parametrize(("m", "k", "dtype"), [(9, 16392, torch.int8), (300, 65536, FN), (9, 262136, FNUZ)])
+def test_the_pieces_of_a_long_row_share_one_scale(family, m, k, dtype):
+    if family == "cluster" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    x = awkward(m, k, torch.bfloat16).cuda()
+    with kp.force(f"quantize.{family}"):
+        assert_bits(kp.quantize(x, "row", dtype), eight_bit_reference(x, "row", dtype))
+
+
 def test_each_matrix_of_a_batch_has_its_own_blocks(place):
     x = awkward(2 * 130, 264, torch.bfloat16).to(place).view(2, 130, 264)
     q, scale = kp.quantize(x, "128x128", FN)

@@ -185,6 +185,7 @@ OP = Op(
     peers=_peers,
     samples=(
         Reduce(b=3, s=5, h=3, d=144),
+        Reduce(b=1, s=150, h=1, d=40),
         Reduce(b=4, s=3, h=2, d=64, q=2, dtype="bf16", out="fp8", mapped=True),
         Reduce(b=2, s=19, h=1, d=37, dtype="fp16", out="fp32", sliced=True),
     ),

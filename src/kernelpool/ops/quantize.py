@@ -118,6 +118,7 @@ OP = Op(
     samples=(
         Quantize(m=37, k=1160, scheme="tensor"),
         Quantize(m=5, k=203, scheme="row", q="int8", dtype="fp16", sliced=True),
+        Quantize(m=3, k=16392, scheme="row"),
         Quantize(m=19, k=328, scheme="1x128", q="fp8fnuz"),
         Quantize(m=131, k=136, scheme="128x128", b=2),
         Quantize(m=21, k=352, scheme="mxfp4", rounding="up"),

@@ -3,4 +3,4 @@
 from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU, DEPENDENT_LAUNCH
 
 FAMILIES = {"eager": DEPENDENT_LAUNCH, "ragged": ANY_GPU, "plain": CPU}
-DEFAULTS = (("eager", DEPENDENT_LAUNCH), ("ragged", ANY_GPU), ("plain", ANYWHERE))
+DEFAULTS = (("eager", "b * q * h <= 2 * cus"), ("ragged", ANY_GPU), ("plain", ANYWHERE))

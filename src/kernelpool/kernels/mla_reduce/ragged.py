@@ -18,16 +18,18 @@ from kernelpool.kernels.mla_reduce.splits import (
     NOTHING,
     bounds_of,
     columns_of,
-    no_sums,
+    merge_rows,
     place_of,
     prefetch_band,
+    rows_of,
     spread,
-    store_row,
-    with_later_splits,
 )
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.mla_reduce import Reduce
+from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
+
+_PREFETCHED_BYTES = 32 << 10  # for each SM: enough to keep memory busy from one kernel to the next
 
 
 @gluon.jit
@@ -48,7 +50,7 @@ def reduce_ragged(
     OUT: gl.constexpr,
     DEPENDENT: gl.constexpr = False,
 ) -> None:
-    call = ((partial_out, partial_lse, sizes), (out, lse_out, sizes), partial_map, shares)
+    call = ((partial_out, partial_lse, sizes), (out, lse_out, sizes), partial_map)
     tile, head = gl.program_id(2) - shares.helping_tiles, gl.program_id(1)
     if tile < 0:
         wait_for_inputs(DEPENDENT)
@@ -62,7 +64,8 @@ def reduce_ragged(
         while tile < sizes.b:
             begin, end = bounds_of(indptr, tile, sizes.entries)
             if end - begin <= shares.most_splits:
-                _merge_rows(call, final_map, tile, begin, end, split, (step, head, left + lane), OUT)
+                rows = rows_of(final_map, tile, sizes)
+                merge_rows(call, rows, begin, end, split, (step, head, left + lane), OUT)
             tile += shares.stride
             if (tile < sizes.b) & (sizes.keep_out != 0):
                 tile = _skip_empty(indptr, lse_out, sizes, tile, shares.stride, (step, head, left), LANES)
@@ -90,11 +93,10 @@ def _help(
         found = _first_over(indptr, sizes, tile + scan, shares.most_splits)
         if found < sizes.b:
             begin, end = bounds_of(indptr, found, sizes.entries)
+            rows = rows_of(final_map, found, sizes)
             while band < per_head * sizes.h:
                 step, left = place_of(band % per_head, sizes.q, NARROW)
-                _merge_rows(
-                    call, final_map, found, begin, end, split, (step, band // per_head, left + lane), OUT
-                )
+                merge_rows(call, rows, begin, end, split, (step, band // per_head, left + lane), OUT)
                 band += helpers
             band -= per_head * sizes.h
         tile = gl.where(found < sizes.b, found + 1, tile + scan.shape[0])
@@ -127,32 +129,6 @@ def _first_over(indptr: gl.tensor, sizes: gl.tuple, tiles: gl.tensor, count: gl.
     return gl.minimum(gl.min(gl.where(end - begin > count, tiles, sizes.b), 0), sizes.b)
 
 
-@gluon.jit
-def _merge_rows(
-    call: gl.tuple,
-    final_map: gl.tensor,
-    tile: gl.tensor,
-    begin: gl.tensor,
-    end: gl.tensor,
-    split: gl.tensor,
-    place: gl.tuple,
-    OUT: gl.constexpr,
-) -> None:
-    partials, results, partial_map, shares = call
-    q, out_rows = partials[2].q, shares.out_rows
-    first_step, head, column = place
-    if final_map is None:
-        start, length = tile * q, q
-    else:
-        start, stop = gl.load(final_map + 2 * tile), gl.minimum(gl.load(final_map + 2 * tile + 1), out_rows)
-        length = gl.where((start >= 0) & (start < stop), stop - start, 0)
-    for step in range(first_step, length, q):
-        sums = with_later_splits(
-            no_sums(column), partials, partial_map, begin, end, split, (step, head, column)
-        )
-        store_row(results, sums, start + step, (step, head, column), end <= begin, OUT)
-
-
 def kernel(
     dtype: str,
     out: str,
@@ -165,25 +141,22 @@ def kernel(
     dependent: int = 0,
 ) -> Manifest:
     per_tile, most_splits = f"(q * h * cdiv(d, {width}))", f"max({8 * splits}, 4 * s)"
-    helping = f"(cdiv(cus * {8 // warps}, {per_tile}) if partial_map.size0 > {most_splits} else 0)"
+    helpers = f"cus * {describe.cdiv(8, warps)}"
+    helping = f"(cdiv({helpers}, {per_tile}) if partial_map.size0 > {most_splits} else 0)"
     stride = f"min(b, cdiv(cus * 16, {per_tile}) if keep_out else 1 << 15)"
+    ahead = describe.cdiv(_PREFETCHED_BYTES, splits * width * DTYPE_BYTES[dtype])
     shares = describe.ints(
-        out_rows="out.size0",
         helping_tiles=helping,
         most_splits=most_splits,
         stride=stride,
-        early_tiles=f"cdiv(cus * {min(32 // warps, 24)}, {per_tile})",
+        early_tiles=f"cdiv(cus * {ahead}, {per_tile})",
     )
-    args = [
-        *bands.arguments(dtype, out),
-        *describe.pointers(final_map="int32" if mapped else None),
-        *describe.members("shares", shares),
-    ]
+    args = [*bands.arguments(dtype, out, mapped), *describe.members("shares", shares)]
     vector = bands.vector_of(dtype) if packed else 1
     constants: Parameters = {"SPLITS": splits, "WIDTH": width, "VECTOR": vector, "LANES": lanes, "OUT": out}
     grid = [f"q * cdiv(d, {width})", "h", f"{helping} + {stride}"]
     launch = describe.launch(reduce_ragged, grid, args, constants, warps=warps, dependent=bool(dependent))
-    requires = (*bands.conditions(dtype, out, bool(packed)), f"mapped == {bool(mapped)}", "b < 1 << 30")
+    requires = (*bands.conditions(dtype, out, mapped, packed), "b < 1 << 30")
     return Manifest(requires=requires, launches=(launch,))
 
 

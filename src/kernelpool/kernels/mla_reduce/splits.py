@@ -1,7 +1,7 @@
 """What the families share: a running softmax over one head's splits, for a band of its columns.
 
-One thread does the work on a split's map entry and lse, and passes only its offset and its weight to
-the threads that load it. That takes Gluon: Triton would move the partials themselves between layouts.
+In `with_later_splits`, one thread does the work on a split's map entry and lse, and passes only its offset
+and its weight to the threads that load it. That takes Gluon: Triton would move the partials themselves.
 """
 
 import math
@@ -61,7 +61,7 @@ def firsts_of(partial_map: gl.tensor, begin: gl.tensor, end: gl.tensor, split: g
 
 
 @gluon.jit
-def locate(partials: gl.tuple, firsts: gl.tensor, step: gl.tensor, head: gl.tensor) -> gl.tuple:
+def _locate(partials: gl.tuple, firsts: gl.tensor, step: gl.tensor, head: gl.tensor) -> gl.tuple:
     """For row `step` of each split: its offset, which is negative if there is no such row, and its lse."""
     values, logs, sizes = partials
     row, exists = firsts.to(gl.int64) + step, (firsts >= 0) & (firsts < sizes.rows - step)
@@ -92,31 +92,15 @@ def prefetch_band(
     begin, end = bounds_of(indptr, tile, sizes.entries)
     inside = split < gl.minimum(end - begin, SPLITS)
     firsts = gl.load(partial_map + begin + split, inside & (begin != usual), gl.where(inside, firsts, -1))
-    offsets, of_logs = locate(partials, firsts, step, head)
+    offsets, of_logs = _locate(partials, firsts, step, head)
     prefetch(values.at + offsets + column, (offsets >= 0) & (column < sizes.d))
     prefetch(of_logs, (offsets >= 0) & (column == left))
     return begin, end
 
 
 @gluon.jit
-def down_the_band(of_splits: gl.tensor, column: gl.tensor) -> gl.tensor:
+def _down_the_band(of_splits: gl.tensor, column: gl.tensor) -> gl.tensor:
     return gl.convert_layout(of_splits, gl.SliceLayout(1, column.type.layout.parent))[:, None]
-
-
-@gluon.jit
-def band_at(partials: gl.tuple, offsets: gl.tensor, column: gl.tensor) -> gl.tensor:
-    values, _, sizes = partials
-    return gl.load(
-        (values.at + column * values.step2)[None, :] + offsets, (offsets >= 0) & (column < sizes.d)[None, :]
-    )
-
-
-@gluon.jit
-def summed(values: gl.tensor, logs: gl.tensor, peak: gl.tensor, column: gl.tensor) -> gl.tuple:
-    """Relative to the peak: the sum of the weights, and that of the weighted values."""
-    weights = _relative(logs, peak)
-    factors = down_the_band(weights, column)
-    return gl.sum(weights, 0), gl.sum(gl.where(factors == 0, 0.0, values.to(gl.float32)) * factors, 0)
 
 
 @gluon.jit
@@ -132,15 +116,21 @@ def with_later_splits(
     peak, total, merged = sums
     firsts = firsts_of(partial_map, begin, end, split)
     step, head, column = place
+    partial_out, _, sizes = partials
+    columns = (partial_out.at + column * partial_out.step2)[None, :]
     for start in range(begin, end, split.shape[0]):
-        offsets, of_logs = locate(partials, firsts, step, head)
+        offsets, of_logs = _locate(partials, firsts, step, head)
         logs = gl.load(of_logs, offsets >= 0, NOTHING)
-        values = band_at(partials, down_the_band(offsets, column), column)
+        offsets = _down_the_band(offsets, column)
+        # Read once, the partials should not push the output out of L2.
+        inside = (offsets >= 0) & (column < sizes.d)[None, :]
+        values = gl.load(columns + offsets, inside, eviction_policy="evict_first")
         firsts = firsts_of(partial_map, start + split.shape[0], end, split)
         top = gl.maximum(peak, gl.max(logs, 0))
-        new_total, new_merged = summed(values, logs, top, column)
-        fade = _relative(peak, top)
-        peak, total, merged = top, total * fade + new_total, merged * fade + new_merged
+        weights, fade = relative(logs, top), relative(peak, top)
+        factors = _down_the_band(weights, column)
+        peak, total = top, total * fade + gl.sum(weights, 0)
+        merged = merged * fade + gl.sum(weighted(values, factors), 0)
     return peak, total, merged
 
 
@@ -150,23 +140,71 @@ def no_sums(column: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def store_row(
-    results: gl.tuple, sums: gl.tuple, row: gl.tensor, place: gl.tuple, is_empty: gl.tensor, OUT: gl.constexpr
-) -> None:
-    out, lse_out, sizes = results
-    _, head, column = place
-    peak, total, merged = sums
-    merged *= gl.where(total == 0, 0.0, 1 / total)
-    if out.at.dtype.element_ty == gl.uint8:
-        merged = gl.where(merged == merged, to_eight_bits(merged, OUT, False), 0x7F if OUT == "fp8" else 0x80)
-    addresses = out.at + (row * out.step0 + head * out.step1) + column * out.step2
-    gl.store(addresses, merged, (column < sizes.d) & ((sizes.keep_out == 0) | ~is_empty))
-    addresses = lse_out.at + (row * lse_out.step0 + head * lse_out.step1) + 0 * column
-    gl.store(
-        addresses, peak + gl.log2(total) * (1 / _LOG2_E), (column == 0) & ((sizes.keep_lse == 0) | ~is_empty)
-    )
+def rows_of(final_map: gl.tensor, tile: gl.tensor, sizes: gl.tuple) -> gl.tuple:
+    """A tile's first row in the output, and the number of its rows."""
+    if final_map is None:
+        start, length = tile * sizes.q, sizes.q
+    else:
+        start = gl.load(final_map + 2 * tile)
+        stop = gl.minimum(gl.load(final_map + 2 * tile + 1), sizes.out_rows)
+        length = gl.where((start >= 0) & (start < stop), stop - start, 0)
+    return start, length
 
 
 @gluon.jit
-def _relative(logs: gl.tensor, peak: gl.tensor) -> gl.tensor:
+def merge_rows(
+    call: gl.tuple,
+    rows: gl.tuple,
+    begin: gl.tensor,
+    end: gl.tensor,
+    split: gl.tensor,
+    place: gl.tuple,
+    OUT: gl.constexpr,
+) -> None:
+    """Every `q`th of a tile's rows, from the one at `place`."""
+    partials, results, partial_map = call
+    first_step, head, column = place
+    sizes = partials[2]
+    for step in range(first_step, rows[1], sizes.q):
+        sums = with_later_splits(
+            no_sums(column), partials, partial_map, begin, end, split, (step, head, column)
+        )
+        store_row(targets_of(results, rows[0] + step, head, column), sizes, sums, column, end <= begin, OUT)
+
+
+@gluon.jit
+def targets_of(results: gl.tuple, row: gl.tensor, head: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """For each column, the address of its value and that of its row's lse."""
+    out, lse_out, _ = results
+    of_values = out.at + (row * out.step0 + head * out.step1) + column * out.step2
+    return of_values, lse_out.at + (row * lse_out.step0 + head * lse_out.step1) + 0 * column
+
+
+@gluon.jit
+def store_row(
+    targets: gl.tuple,
+    sizes: gl.tuple,
+    sums: gl.tuple,
+    column: gl.tensor,
+    is_empty: gl.tensor,
+    OUT: gl.constexpr,
+) -> None:
+    of_values, of_lse = targets
+    peak, total, merged = sums
+    merged *= gl.where(total == 0, 0.0, 1 / total)
+    if of_values.dtype.element_ty == gl.uint8:
+        merged = gl.where(merged == merged, to_eight_bits(merged, OUT, False), 0x7F if OUT == "fp8" else 0x80)
+    gl.store(of_values, merged, (column < sizes.d) & ((sizes.keep_out == 0) | ~is_empty))
+    lse = peak + gl.log2(total) * (1 / _LOG2_E)
+    gl.store(of_lse, lse, (column == 0) & ((sizes.keep_lse == 0) | ~is_empty))
+
+
+@gluon.jit
+def weighted(values: gl.tensor, weights: gl.tensor) -> gl.tensor:
+    """A value of no weight gives zero, even if it is NaN."""
+    return gl.where(weights == 0, 0.0, values.to(gl.float32)) * weights
+
+
+@gluon.jit
+def relative(logs: gl.tensor, peak: gl.tensor) -> gl.tensor:
     return gl.where(logs == NOTHING, 0.0, gl.exp2((logs - peak) * _LOG2_E))

@@ -18,10 +18,16 @@ LONGEST_ROW = 32768
 
 @triton.jit
 def load_tile(
-    x: tl.tuple, batch: tl.tensor, row: tl.tensor, column: tl.tensor, m: tl.tensor, k: tl.tensor
+    x: tl.tuple,
+    batch: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    CACHE: tl.constexpr = None,
 ) -> tl.tensor:
     offset = batch * x.step0 + row * x.step1 + column * x.step2
-    return tl.load(x.at + offset, (row < m) & (column < k), 0).to(tl.float32)
+    return tl.load(x.at + offset, (row < m) & (column < k), 0, cache_modifier=CACHE).to(tl.float32)
 
 
 @triton.jit
@@ -39,6 +45,23 @@ def store_tile(
     column = first_column + tl.arange(0, tile.shape[1])[None, :]
     offset = (batch.to(tl.int64) * rows + row) * columns + tl.max_contiguous(column, [1, RUN])
     tl.store(start + offset, tile, (row < rows) & (column < columns))
+
+
+@triton.jit
+def store_converted(
+    values: tl.tensor,
+    tile: tl.tensor,
+    scale: tl.tensor,
+    row: tl.tensor,
+    first_column: tl.tensor,
+    m: tl.tensor,
+    k: tl.tensor,
+    Q: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    """A tile under one scale, into a single matrix."""
+    bits = to_eight_bits(divide(tile, scale), Q, NATIVE)
+    store_tile(values, bits, tl.zeros_like(m), row, first_column, m, k, 8)
 
 
 @triton.jit
