@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.language import debug_barrier
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelpool.kernels.common import describe
@@ -24,6 +25,7 @@ from kernelpool.ops.schemas.mla_reduce import Reduce
 from kernelpool.target import Target
 
 _MOST_ROUNDS = 16  # of `splits` splits each, were one tile to own the whole map
+_PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 # The loop never repeats. It is there because ptxas moves a wait to the top of its basic block.
 _WAIT = gl.constexpr("""{
@@ -52,30 +54,29 @@ def reduce_eager(
     partials, results = (partial_out, partial_lse, sizes), (out, lse_out, sizes)
     tile, head = gl.program_id(2), gl.program_id(1)
     step, left = shared.place_of(gl.program_id(0), sizes.q, WIDTH)
-    guess = shared.prefetch_band(partials, indptr, partial_map, tile, (step, head, left), SPLITS, WIDTH)
+    bounds = shared.prefetch_band(partials, indptr, partial_map, tile, (step, head, left), SPLITS, WIDTH)
     gdc_launch_dependents()  # the next kernel still waits for this one, and so for all before it
-    split, own_column = _own_places(SPLITS, WIDTH, VECTOR)
-    exists, of_logs, of_values = _addresses(
-        partials, partial_map, guess, split, (step, head, left + own_column)
-    )
     # Every warp checks the whole map, so that none has to hear from another.
-    entry = gl.arange(0, max(SPLITS, 32), _each_warp_layout(gl.num_warps()))
-    guessed_firsts = firsts_of(partial_map, guess[0], guess[1], entry)
-    column = left + _merged_columns(own_column, split.shape[0])
+    entry = gl.arange(0, SPLITS, _each_warp_layout(gl.num_warps()))
+    early_begin, early_end, early_firsts = _one_guess(partial_map, bounds, entry)
+    own_firsts, own_column = _own_share(early_firsts, WIDTH, VECTOR)
+    exists, of_logs, of_values = _addresses(partials, own_firsts, (step, head, left + own_column))
+    column = left + _merged_columns(own_column, own_firsts.shape[0])
     if final_map is None:
         targets = shared.targets_of(results, tile * sizes.q + step, head, column)
         _compute_now(targets[0])
         _compute_now(targets[1])
     _compute_now(of_logs)
     _compute_now(of_values)
+    debug_barrier()  # or the one before shared memory is used again would come after the wait
     gl.inline_asm_elementwise(_WAIT, "=r,r", [sizes.q], gl.int32, False, 1)
 
     logs = gl.where(exists, gl.load(of_logs), NOTHING)
-    firsts = firsts_of(partial_map, guess[0], guess[1], entry)
+    firsts = firsts_of(partial_map, early_begin, early_end, entry)
     begin, end = bounds_of(indptr, tile, sizes.entries)
     first_row, rows = shared.rows_of(final_map, tile, sizes)
     peak, total, merged = _merged(gl.load(of_values), logs, column)
-    has_changed = (firsts != guessed_firsts) | (begin != guess[0]) | (end != guess[1])
+    has_changed = (firsts != early_firsts) | (begin != early_begin) | (end != early_end)
     is_stale = gl.max(has_changed.to(gl.int32), 0) != 0
     peak, total = gl.where(is_stale, NOTHING, peak), gl.where(is_stale, 0.0, total)
     merged, start = gl.where(is_stale, 0.0, merged), gl.where(is_stale, begin, begin + SPLITS)
@@ -119,14 +120,25 @@ def _each_warp_layout(warps: int) -> gl.SliceLayout:
 
 
 @gluon.jit
-def _own_places(SPLITS: gl.constexpr, WIDTH: gl.constexpr, VECTOR: gl.constexpr) -> gl.tuple:
-    """The splits, as [groups, each], and the columns of a band."""
+def _one_guess(partial_map: gl.tensor, bounds: gl.tuple, entry: gl.tensor) -> gl.tuple:
+    """The bounds and the entries, alike in every thread, although they may be changing as they are read."""
+    firsts = firsts_of(partial_map, bounds[0], bounds[1], entry)
+    PAIR: gl.constexpr = gl.BlockedLayout([2], [32], [gl.num_warps()], [0])
+    pair = gl.where(gl.arange(0, 2, PAIR) == 0, bounds[0], bounds[1])
+    of_pair = gl.allocate_shared_memory(gl.int32, pair.shape, _PLAIN, pair)
+    of_firsts = gl.allocate_shared_memory(gl.int32, firsts.shape, _PLAIN, firsts)
+    pair = of_pair.load(PAIR)
+    return gl.min(pair, 0), gl.max(pair, 0), of_firsts.load(entry.type.layout)
+
+
+@gluon.jit
+def _own_share(firsts: gl.tensor, WIDTH: gl.constexpr, VECTOR: gl.constexpr) -> gl.tuple:
+    """The splits dealt out as [groups, each], and the columns of a band."""
     GROUPS: gl.constexpr = max(32 * gl.num_warps() * VECTOR // WIDTH, 1)
-    OWN: gl.constexpr = _own_layout(SPLITS // GROUPS, WIDTH, VECTOR, gl.num_warps())
-    group = gl.arange(0, GROUPS, gl.SliceLayout(1, gl.SliceLayout(2, OWN)))
-    turn = gl.arange(0, SPLITS // GROUPS, gl.SliceLayout(0, gl.SliceLayout(2, OWN)))
-    column = gl.arange(0, WIDTH, gl.SliceLayout(0, gl.SliceLayout(1, OWN)))
-    return group[:, None] + GROUPS * turn[None, :], column
+    EACH: gl.constexpr = firsts.shape[0] // GROUPS
+    OWN: gl.constexpr = _own_layout(EACH, WIDTH, VECTOR, gl.num_warps())
+    dealt = gl.convert_layout(firsts.reshape(EACH, GROUPS).permute(1, 0), gl.SliceLayout(2, OWN))
+    return dealt, gl.arange(0, WIDTH, gl.SliceLayout(0, gl.SliceLayout(1, OWN)))
 
 
 @gluon.jit
@@ -138,13 +150,10 @@ def _merged_columns(own_column: gl.tensor, GROUPS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _addresses(
-    partials: gl.tuple, partial_map: gl.tensor, bounds: gl.tuple, split: gl.tensor, place: gl.tuple
-) -> gl.tuple:
+def _addresses(partials: gl.tuple, firsts: gl.tensor, place: gl.tuple) -> gl.tuple:
     """Which splits exist, and addresses that need no mask: any other repeats a row that is read anyway."""
     values, logs, sizes = partials
     step, head, column = place
-    firsts = firsts_of(partial_map, bounds[0], bounds[1], split)
     exists = (firsts >= 0) & (firsts < sizes.rows - step)
     rows = gl.where(exists, firsts + step, 0)
     rows = gl.where(exists, rows, gl.max(rows, 1)[:, None]).to(gl.int64)
@@ -168,13 +177,12 @@ def _merged(values: gl.tensor, logs: gl.tensor, column: gl.tensor) -> gl.tuple:
         peak, total, merged = gl.max(peaks, 0), gl.sum(totals, 0), gl.sum(parts, 0)
     else:
         MEETING: gl.constexpr = column.type.layout.parent
-        PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(
             MEETING.threads_per_warp[1], MEETING.size_per_thread[0], MEETING.threads_per_warp[0], [1, 0]
         )
         # All three are written before any is read, which takes one barrier.
-        of_peaks = gl.allocate_shared_memory(gl.float32, peaks.shape, PLAIN, peaks)
-        of_totals = gl.allocate_shared_memory(gl.float32, totals.shape, PLAIN, totals)
+        of_peaks = gl.allocate_shared_memory(gl.float32, peaks.shape, _PLAIN, peaks)
+        of_totals = gl.allocate_shared_memory(gl.float32, totals.shape, _PLAIN, totals)
         of_parts = gl.allocate_shared_memory(gl.float32, parts.shape, SWIZZLED, parts)
         peaks, totals = of_peaks.load(gl.SliceLayout(1, MEETING)), of_totals.load(gl.SliceLayout(1, MEETING))
         parts, peak = of_parts.load(MEETING), gl.max(peaks, 0)
