@@ -19,6 +19,9 @@ class TensorMap:
     strides: tuple[Expression, ...]  # in elements, without the innermost, which is 1
     box: tuple[int, ...]
     swizzle: int = 0  # in bytes; Triton chooses its own, Gluon and binaries use this one
+    # For TMA's im2col mode over [N, H, W, C], with a box of (1, 1, pixels, channels): the lower corner, the
+    # upper corner and the stride, each as a height and a width.
+    im2col: tuple[Expression, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -78,22 +78,25 @@ class CudaDriver(NativeDriver):
         return run
 
     def tensor_map_encoder(
-        self, tensor_map: TensorMap, shape: Sequence[int], strides: Sequence[int]
+        self, tensor_map: TensorMap, shape: Sequence[int], strides: Sequence[int], im2col: Sequence[int] = ()
     ) -> Callable[[int], bytes]:
         rank, item = len(shape), DTYPE_BYTES[tensor_map.dtype]
-        geometry = (
+        extent = (
             (c_uint64 * rank)(*reversed(shape)),
             (c_uint64 * rank)(*(step * item for step in reversed(strides))),
-            (c_uint * rank)(*reversed(tensor_map.box)),
-            (c_uint * rank)(*[1] * rank),
         )
+        box, mode = tensor_map.box[::-1], "Im2col" if im2col else "Tiled"
+        walk: tuple[object, ...] = ((c_uint * rank)(*box), (c_uint * rank)(*[1] * rank))
+        if im2col:
+            lower, upper, steps = (im2col[first : first + 2][::-1] for first in (0, 2, 4))
+            walk = ((c_int * 2)(*lower), (c_int * 2)(*upper), *box[:2], (c_uint * 4)(1, *steps, 1))
         modes = (_NO_INTERLEAVE, _SWIZZLES[tensor_map.swizzle], _L2_PROMOTION_256B, _ZEROS_OUT_OF_BOUNDS)
         room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         start = -addressof(room) % TENSOR_MAP_BYTES
         head = (byref(room, start), _TENSOR_MAP_TYPES[item], rank)
 
         def encode(address: int) -> bytes:
-            self.call("cuTensorMapEncodeTiled", *head, c_void_p(address), *geometry, *modes)
+            self.call(f"cuTensorMapEncode{mode}", *head, c_void_p(address), *extent, *walk, *modes)
             return room.raw[start : start + TENSOR_MAP_BYTES]
 
         return encode

@@ -30,7 +30,7 @@ class Driver:
         raise NotImplementedError
 
     def tensor_map_encoder(
-        self, tensor_map: TensorMap, shape: Sequence[int], strides: Sequence[int]
+        self, tensor_map: TensorMap, shape: Sequence[int], strides: Sequence[int], im2col: Sequence[int] = ()
     ) -> Callable[[int], bytes]:
         """A function from a tensor's address to its descriptor."""
         raise DriverError("this device has no tensor maps")

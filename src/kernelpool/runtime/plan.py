@@ -148,12 +148,9 @@ def _bound(image: bytes, launch: Launch, facts: Facts, slots: list[str], driver:
         if arg.value not in slots:
             raise ManifestError(f"argument {arg.name} names {arg.value}; there are {', '.join(slots)}")
         if tensor_map := arg.tensor_map:
-            shape, strides = (
-                [evaluate(text, facts) for text in part] for part in (tensor_map.shape, tensor_map.strides)
-            )
-            encode = functools.lru_cache(_TENSOR_MAPS_KEPT)(
-                driver.tensor_map_encoder(tensor_map, shape, strides)
-            )
+            parts = (tensor_map.shape, tensor_map.strides, tensor_map.im2col)
+            sizes = ([evaluate(text, facts) for text in part] for part in parts)
+            encode = functools.lru_cache(_TENSOR_MAPS_KEPT)(driver.tensor_map_encoder(tensor_map, *sizes))
             maps.append((slice(offset, offset + TENSOR_MAP_BYTES), slots.index(arg.value), encode))
         elif offset % POINTER_BYTES:
             maps.append((slice(offset, offset + POINTER_BYTES), slots.index(arg.value), SCALARS["u64"].pack))
