@@ -27,13 +27,29 @@ def sum_by_last(
 
     No block waits for another, so this holds whatever order the blocks run in.
     """
-    size: tl.constexpr = sums.shape[0] * sums.shape[1]
     places = tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    return sum_at(places, sums, tl.zeros_like(sums), mask, partials, counters, tile, part, split, AT_ONCE)
+
+
+@triton.jit
+def sum_at(
+    places: tl.tensor,
+    sums: tl.tensor,
+    total: tl.tensor,
+    mask: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
+    tile: tl.tensor,
+    part: tl.tensor,
+    split: tl.tensor,
+    AT_ONCE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """`sum_by_last`, given each sum's place in its part and a `total` of zeros. Gluon can call this too."""
+    size: tl.constexpr = sums.numel
     first = partials + tile.to(tl.int64) * split * size
     tl.store(first + part * size + places, sums, mask)
     tl.debug_barrier()  # one thread counts for the whole block
     is_last = tl.atomic_add(counters + tile, 1, sem="acq_rel", scope="gpu") == split - 1
-    total = tl.zeros_like(sums)
     if is_last:
         tl.store(counters + tile, 0)
         for start in range(0, split, AT_ONCE):
