@@ -144,10 +144,17 @@ def test_fp16_x_meets_scales_far_apart_within_a_row(family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "sizes", ["m=5 n=200 k=4128", "m=40 n=264 k=2080 w_layout=paired", "m=300 n=8200 k=1056 dtype=fp16"]
+    ("op", "sizes"),
+    [
+        ("a16w4", "m=5 n=200 k=4128"),
+        ("a16w4", "m=40 n=264 k=2080 w_layout=paired"),
+        ("a16w4", "m=300 n=8200 k=1056 dtype=fp16"),
+        ("a4w4", "m=4100 n=200 k=1056"),
+        ("a4w4", "m=4100 n=200 k=96 w_layout=paired out=fp16"),
+    ],
 )
-def test_every_kernel_passes_the_gate(sizes):
-    problem, device = parse_problem("a16w4", sizes), device_at(torch.device("cuda", 0))
+def test_every_kernel_passes_the_gate(op, sizes):
+    problem, device = parse_problem(op, sizes), device_at(torch.device("cuda", 0))
     gate = Gate(problem, device)
     for kernel in catalogue.kernels_for(problem, device.target):
         if not why_not(kernel, gate.site, local.settings):

@@ -14,6 +14,8 @@ FAMILIES = {
     "decoded": ANYWHERE,
 }
 DEFAULTS = (
+    ("skinny", "m <= 8 and n * k <= 2000000"),
+    ("persistent", "m > 64 and m * n > (800000 if x.dtype == 'fp16' else 2100000)"),
     ("hopper", ANYWHERE),
     ("skinny", ANYWHERE),
     ("dense", "m >= 512 and arch != 'gfx950'"),

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from kernelpool.kernels.common import mxfp4
-from kernelpool.kernels.common.dependent import wait_for_inputs
+from kernelpool.kernels.common.dependent import prefetch, wait_for_inputs
 from kernelpool.kernels.common.describe import ints, launch, members
 from kernelpool.manifest import Arg, Launch, Workspace
 
@@ -31,11 +31,12 @@ def arrange(
     row = (tl.program_id(0) // blocks).to(tl.int64)
     group = tl.program_id(0) % blocks * GROUPS + tl.arange(0, GROUPS)[:, None]
     WIDTH: tl.constexpr = 32 if scale is None else 16
+    start = source.at + row * source.step0 + group * WIDTH * source.step1
     if DEPENDENT:  # before the wait, so that the next launch prefetches while the one ahead of this ends
         gdc_launch_dependents()
+        prefetch(start, group < groups)
     wait_for_inputs(DEPENDENT)
-    column = group * WIDTH + tl.arange(0, WIDTH)
-    values = tl.load(source.at + row * source.step0 + column * source.step1, group < groups)
+    values = tl.load(start + tl.arange(0, WIDTH) * source.step1, group < groups)
     if scale is not None:
         scales = tl.load(scale.at + row * scale.step0 + group * scale.step1, group < groups)
         values = mxfp4.decode(values, scales, REORDER)
@@ -48,16 +49,18 @@ def arrange(
     tl.store(arranged + (row * groups + group) * 32 + tl.arange(0, 32), values, group < groups)
 
 
-def arranging(name: str, dtype: str, *, reorder: bool, dependent: bool = False) -> tuple[Launch, Workspace]:
-    """For x or w. The workspace is called `arranged_x` or `arranged_w`."""
-    rows = f"{name}.size0"
-    workspace = Workspace(f"arranged_{name}", f"{4 if dtype == 'fp16' else 2} * {rows} * k")
-    args = [*_matrix("source", name, dtype), Arg("arranged", "*bf16", workspace.name)]
+def arranged_workspace(name: str, rows: str) -> Workspace:
+    return Workspace(f"arranged_{name}", f"2 * {rows} * k")
+
+
+def arranging(name: str, dtype: str, *, reorder: bool, dependent: bool = False) -> Launch:
+    """For x or w, into its `arranged_workspace`."""
+    args = [*_matrix("source", name, dtype), Arg("arranged", "*bf16", f"arranged_{name}")]
     if dtype == "uint8":
         args += _matrix("scale", f"{name}_scale", dtype)
-    grid, constants = [f"{rows} * cdiv(k, {32 * _GROUPS})"], {"GROUPS": _GROUPS, "REORDER": reorder}
+    grid, constants = [f"{name}.size0 * cdiv(k, {32 * _GROUPS})"], {"GROUPS": _GROUPS, "REORDER": reorder}
     args += ints(groups="k // 32")
-    return launch(arrange, grid, args, constants, warps=2, dependent=dependent), workspace
+    return launch(arrange, grid, args, constants, warps=2, dependent=dependent)
 
 
 def _matrix(parameter: str, tensor: str, dtype: str) -> list[Arg]:

@@ -8,7 +8,7 @@ from kernelpool.kernels.common.describe import Parameters, vectorisable
 from kernelpool.kernels.common.matmul import manifest as matmul
 from kernelpool.kernels.common.matmul.space import tiled
 from kernelpool.kernels.common.restating import restated
-from kernelpool.kernels.gemm_a16w4.arranged import arranging
+from kernelpool.kernels.gemm_a16w4.arranged import arranged_workspace, arranging
 from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.gemm import Gemm
@@ -24,8 +24,8 @@ def kernel(x: str = "bf16", out: str = "bf16", bias: int = 0, layout: str = "", 
     needs += [need for name in decoded for need in vectorisable(name, "uint8", 2)]
     dense = matmul.manifest(_dense_operands(operands), matmul.Tiling(**tiling), [])
     product = restated(dense, _dense_facts(decoded))
-    steps = [arranging(name, "uint8", reorder=name == "w" and layout == "paired") for name in decoded]
-    launches, workspace = zip(*steps, strict=True)
+    launches = [arranging(name, "uint8", reorder=name == "w" and layout == "paired") for name in decoded]
+    workspace = [arranged_workspace(name, f"{name}.size0") for name in decoded]
     return Manifest(
         requires=(*needs, *product.requires),
         launches=(*launches, *product.launches),

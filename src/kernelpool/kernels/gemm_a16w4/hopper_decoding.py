@@ -5,10 +5,11 @@ from triton.experimental import gluon
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kernelpool.kernels.common import mxfp4_ptx
+from kernelpool.kernels.common.dependent import prefetch
 from kernelpool.kernels.common.describe import ints, launch
 from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.gemm_a16w4.hopper_weights import thread
-from kernelpool.manifest import Arg, Launch, Workspace
+from kernelpool.manifest import Arg, Launch
 
 _WARPS = gl.constexpr(4)
 _ROWS = gl.constexpr(4)  # for each warp
@@ -37,7 +38,8 @@ def decode_rows(
     rows: gl.tensor,
     groups: gl.tensor,
     data_stride: gl.tensor,
-    scale_stride: gl.tensor,
+    scale_stride0: gl.tensor,
+    scale_stride1: gl.tensor,
     REORDER: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
@@ -48,14 +50,17 @@ def decode_rows(
     group = gl.program_id(0) % across * _GROUPS + lane // 4
     own = gl.minimum(group, groups - 1)
     row = gl.minimum(first_row, rows - 1)
-    data, scales = data + row * data_stride + 4 * own, scales + row * scale_stride + own
+    data, scales = data + row * data_stride + 4 * own, scales + row * scale_stride0 + own * scale_stride1
     to = arranged + (first_row.to(gl.int64) * groups + group) * 32 + lane % 4 * 8
+    ahead = gl.minimum(row + lane % 4, rows - 1) - row
+    prefetch(data + ahead * data_stride, lane < 4)
+    prefetch(scales + ahead * scale_stride0, lane < 4)
     gdc_wait()
     loaded: gl.tuple = ()
     for index in gl.static_range(_ROWS):
         loaded += ((_load_codes(data, lane % 4, REORDER), gl.load(scales)),)
         if row + index + 1 < rows:
-            data, scales = data + data_stride, scales + scale_stride
+            data, scales = data + data_stride, scales + scale_stride0
     for index in gl.static_range(_ROWS):
         codes, scale = loaded[index]
         args = to + index * 32 * groups.to(gl.int64), (group < groups) & (first_row + index < rows)
@@ -65,18 +70,16 @@ def decode_rows(
         ptx.run("@$2 st.global.v4.b32 [$1], {$3, $4, $5, $6};", "=r,l,b,r,r,r,r", args)
 
 
-def decoding(name: str, *, reorder: bool) -> tuple[Launch, Workspace]:
-    """For x or w, which must meet `streamable`."""
-    rows = f"{name}.size0"
-    workspace = Workspace(f"arranged_{name}", f"2 * {rows} * k")
+def decoding(name: str, *, reorder: bool) -> Launch:
+    """As `arranging`, for x or w that meets `in_words`."""
+    rows, scale = f"{name}.size0", f"{name}_scale"
     args = [
         Arg("data", "*int32", name),
-        Arg("scales", "*uint8", f"{name}_scale"),
-        Arg("arranged", "*bf16", workspace.name),
+        Arg("scales", "*uint8", scale),
+        Arg("arranged", "*bf16", f"arranged_{name}"),
         *ints(rows=rows, groups="k // 32"),
-        *ints(wide=True, data_stride=f"{name}.stride0 // 4", scale_stride=f"{name}_scale.stride0"),
+        *ints(wide=True, data_stride=f"{name}.stride0 // 4"),
+        *ints(wide=True, scale_stride0=f"{scale}.stride0", scale_stride1=f"{scale}.stride1"),
     ]
     grid = [f"cdiv({rows}, {_WARPS.value * _ROWS.value}) * cdiv(k, {32 * _GROUPS.value})"]
-    return launch(
-        decode_rows, grid, args, {"REORDER": reorder}, warps=_WARPS.value, dependent=True
-    ), workspace
+    return launch(decode_rows, grid, args, {"REORDER": reorder}, warps=_WARPS.value, dependent=True)

@@ -2,7 +2,10 @@
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
-from triton.language import debug_barrier
+
+from kernelpool.kernels.common.split_k import sum_at
+
+_LOADING_REGISTERS = 96
 
 
 @gluon.jit
@@ -11,20 +14,9 @@ def _indices(tile: gl.tensor) -> gl.tuple:
     return of_w, gl.arange(0, tile.shape[1], gl.SliceLayout(0, tile.type.layout))[None, :]
 
 
-@gluon.jit
-def _sum_by_last(total: gl.tensor, partials: gl.tensor, counters: gl.tensor, SPLIT: gl.constexpr) -> gl.tuple:
-    """`split_k.sum_by_last`, in the layout of the sums."""
-    of_w, of_x = _indices(total)
-    start = partials + gl.program_id(0).to(gl.int64) * (SPLIT * total.numel) + (of_x * total.shape[0] + of_w)
-    gl.store(start + gl.program_id(1) * total.numel, total)
-    debug_barrier()
-    is_last = gl.atomic_add(counters + gl.program_id(0), 1, sem="acq_rel") == SPLIT - 1
-    if is_last:
-        gl.store(counters + gl.program_id(0), 0)
-        total = gl.load(start, cache_modifier=".cg")
-        for part in gl.static_range(1, SPLIT):
-            total += gl.load(start + part * total.numel, cache_modifier=".cg")
-    return is_last, total
+@gluon.constexpr_function
+def _parts_in_flight(split: int, own_sums: int) -> int:
+    return max(min(_LOADING_REGISTERS // max(own_sums, 1), split), 1)
 
 
 @gluon.jit
@@ -53,7 +45,13 @@ def finish(
         total = gl.sum(gl.convert_layout(total.reshape([G.parts, G.bn, ROWS]), layout), 0)
     is_last = True
     if G.split > 1:
-        is_last, total = _sum_by_last(total, partials, counters, G.split)
+        of_w, of_x = _indices(total)
+        AT_ONCE: gl.constexpr = _parts_in_flight(G.split, total.numel // (32 * gl.num_warps()))
+        places, zeros = of_x * G.bn + of_w, gl.zeros_like(total)
+        inside, block, part = corner[1] + of_x < m, gl.program_id(0), gl.program_id(1)
+        is_last, total = sum_at(
+            places, total, zeros, inside, partials, counters, block, part, G.split, AT_ONCE
+        )
     if is_last:
         if bias is not None:
             column = corner[0] + _indices(total)[0]

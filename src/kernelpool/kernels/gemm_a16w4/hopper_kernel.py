@@ -145,6 +145,9 @@ def hopper_mxfp4(
         )
         w_start = w + w_row * w_stride0 + first * (4 * SPAN)
         prefetch_rows(w_start, w_stride0, n - w_row, gl.minimum(early_words, 4 * count), G.bn)
+    if (warp == 0) & (2 * across < count):  # the blocks that have the same x each ask for a chunk of it
+        own_row = x_row + gl.program_id(0) % G.share * (G.bm // G.share)
+        ptx.prefetch_box(maps[1], 0, own_row, first * (32 * SPAN) + across * CHUNK)
     x_tiles = gl.allocate_shared_memory(
         gl.bfloat16, [G.stages * G.parts * CHUNKS, G.bm, CHUNK], gl.NVMMASharedLayout(128, 16, 2)
     )

@@ -3,38 +3,40 @@
 from dataclasses import dataclass
 
 from kernelpool.kernels.common.describe import vectorisable
-from kernelpool.kernels.gemm_a16w4.arranged import arranging
+from kernelpool.kernels.gemm_a16w4.arranged import arranged_workspace, arranging
 from kernelpool.kernels.gemm_a16w4.hopper_decoding import decoding
-from kernelpool.kernels.gemm_a16w4.operands import streamable
+from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
+from kernelpool.kernels.gemm_a16w4.operands import in_words
 from kernelpool.manifest import Arg, Launch, TensorMap, Workspace
 from kernelpool.problem import DTYPE_BYTES
 
 
 @dataclass(frozen=True)
 class WideOperand:
-    """The operand that wgmma reads from shared memory, as rows of 16-bit values, and what comes first."""
+    """The operand that wgmma reads from shared memory, as 16-bit rows, and what it takes to have it so."""
 
-    tensor: str
-    stride: str
-    conditions: tuple[str, ...] = ()
+    tensor_map: Arg
+    conditions: list[str]
     launches: tuple[Launch, ...] = ()
     workspace: tuple[Workspace, ...] = ()
 
-    def tensor_map(self, dtype: str, rows: str, box_rows: int) -> Arg:
-        return matrix_map("x_map", self.tensor, dtype, (rows, "k"), self.stride, (box_rows, 64))
+
+def x_in_place(dtype: str, bm: int, share: int) -> WideOperand:
+    tensor_map = matrix_map("x_map", "x", dtype, ("m", "k"), "x.stride0", (bm // share, CHUNK.value))
+    return WideOperand(tensor_map, vectorisable("x", dtype, 2))
 
 
-def x_in_place(dtype: str) -> WideOperand:
-    return WideOperand("x", "x.stride0", tuple(vectorisable("x", dtype, 2)))
-
-
-def arranged(name: str, dtype: str, *, reorder: bool, aligned: bool = True) -> WideOperand:
+def arranged(
+    name: str, dtype: str, bm: int, share: int, *, reorder: bool, aligned: bool = True
+) -> WideOperand:
+    """TMA is slow to fill in rows beyond a matrix, so the copy has room for a whole tile, left unwritten."""
+    rows = f"max({2 if dtype == 'fp16' else 1} * {name}.size0, {bm})"
+    workspace = arranged_workspace(name, rows)
+    tensor_map = matrix_map("x_map", workspace.name, "bf16", (rows, "k"), "k", (bm // share, CHUNK.value))
     if dtype == "uint8" and aligned:
-        (first, workspace), conditions = decoding(name, reorder=reorder), streamable(name)
-    else:
-        first, workspace = arranging(name, dtype, reorder=reorder, dependent=True)
-        conditions = vectorisable(name, dtype, 2) if aligned else []
-    return WideOperand(workspace.name, "k", tuple(conditions), (first,), (workspace,))
+        return WideOperand(tensor_map, in_words(name), (decoding(name, reorder=reorder),), (workspace,))
+    first = arranging(name, dtype, reorder=reorder, dependent=True)
+    return WideOperand(tensor_map, vectorisable(name, dtype, 2) if aligned else [], (first,), (workspace,))
 
 
 def words_map(name: str, box_rows: int, bk: int) -> Arg:

@@ -34,6 +34,11 @@ class Operands:
         return "uint8" if self.x == MXFP4 else self.x
 
     @property
+    def can_repair(self) -> bool:
+        """Whether x may be read in place, with plain weights paired up as they are decoded."""
+        return self.x != MXFP4 and not self.layout
+
+    @property
     def conditions(self) -> list[str]:
         own = [] if self.x == MXFP4 else [f"bias == {self.bias}"]
         dtypes = [f"x.dtype == '{self.x_element}'", f"out.dtype == '{self.out}'"]
@@ -53,10 +58,14 @@ def strides(tensor: str, *axes: int) -> list[Arg]:
 
 
 def word_args(name: str) -> list[Arg]:
-    """MXFP4 data as 32-bit words. It needs `streamable`."""
+    """MXFP4 data as 32-bit words. It needs `in_words`."""
     return [*pointers(**{name: "int32"}), *ints(wide=True, **{f"{name}_stride0": f"{name}.stride0 // 4"})]
+
+
+def in_words(name: str) -> list[str]:
+    return [*vectorisable(name, "uint8", 2), f"{name}.stride0 // 4 % 4 == 0"]
 
 
 def streamable(name: str) -> list[str]:
     """Conditions: each row of MXFP4 data is one aligned run of memory, and its scales are one run too."""
-    return [*vectorisable(name, "uint8", 2), f"{name}.stride0 // 4 % 4 == 0", f"{name}_scale.stride1 == 1"]
+    return [*in_words(name), f"{name}_scale.stride1 == 1"]

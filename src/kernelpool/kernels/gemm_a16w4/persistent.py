@@ -7,7 +7,8 @@ from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, v
 from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
 from kernelpool.kernels.gemm_a16w4.hopper_operands import arranged, matrix_map, words_map, x_in_place
 from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands, streamable
-from kernelpool.kernels.gemm_a16w4.persistent_kernel import Geometry, persistent_mxfp4
+from kernelpool.kernels.gemm_a16w4.persistent_kernel import persistent_mxfp4
+from kernelpool.kernels.gemm_a16w4.persistent_ring import Geometry
 from kernelpool.manifest import Arg, Manifest
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.target import Target, shared_limit
@@ -26,6 +27,7 @@ def kernel(
     share: int = 1,
     repair: int = 0,
     swap: int = 0,
+    words: int = 0,
     x: str = "bf16",
     out: str = "bf16",
     bias: int = 0,
@@ -42,23 +44,24 @@ def kernel(
         raise ValueError("these operands cannot be read so")
     operands = Operands(x, out, bias, layout)
     if swap:
-        wide, packed, m, n = arranged("w", "uint8", reorder=True), "x", "n", "m"
+        wide, packed, m, n = arranged("w", "uint8", bm, share, reorder=True), "x", "n", "m"
         repair = int(bool(layout))  # reordering puts paired weights in the order of K, and x is plain
     elif x != MXFP4 and (repair or layout):
-        wide, packed, m, n = x_in_place(x), "w", "m", "n"
+        wide, packed, m, n = x_in_place(x, bm, share), "w", "m", "n"
     else:
-        wide, packed, m, n = arranged("x", operands.x_element, reorder=not layout), "w", "m", "n"
+        wide, packed, m, n = arranged("x", operands.x_element, bm, share, reorder=not layout), "w", "m", "n"
     needs = [*operands.conditions, *wide.conditions, *streamable(packed), "w_layout != 'shuffled'"]
     needs += [*vectorisable("out", out, 2), "n % 8 == 0"]
+    needs += [f"{packed}_scale.align % 4 == 0", f"{packed}_scale.stride0 % 4 == 0", "k % 128 == 0"] * words
     g, tiles_m, tiles_n = (
-        _geometry(bm, bn, share, repair, swap),
+        _geometry(bm, bn, share, repair, swap, int(x == "fp16"), words),
         f"cdiv({m}, {bm})",
         f"cdiv({n}, {bn * share})",
     )
     band = f"cdiv(max({_BAND_BYTES // 2} // k, {_LEAST_BAND_ROWS}), {bm})"
     args = [
-        wide.tensor_map("fp16" if x == "fp16" else "bf16", m, bm // share),
-        words_map(packed, bn, 64),
+        wide.tensor_map,
+        words_map(packed, bn, 128),
         matrix_map("out_map", "out", out, ("m", "n"), "out.stride0", (64 if swap else bm, 64)),
         Arg("w_scale", "*uint8", f"{packed}_scale"),
         Arg("bias", f"*{out}", "bias" if bias else "0"),
@@ -88,8 +91,8 @@ def _launch_registers(bm: int, consumers: int) -> int:
     return min(bm // 2 + 56, 65536 // (128 * (consumers + 1)) // 8 * 8)
 
 
-def _geometry(bm: int, bn: int, share: int, repair: int, swap: int) -> Geometry:
-    consumers, stage_bytes, buffer_bytes = bn // 64, 128 * bm + 32 * bn, 2 * bm * bn
+def _geometry(bm: int, bn: int, share: int, repair: int, swap: int, fp16: int, words: int) -> Geometry:
+    consumers, stage_bytes, buffer_bytes = bn // 64, 128 * bm + 64 * bn, 2 * bm * bn
     room = shared_limit("sm_90") - _SPARE_BYTES - buffer_bytes - BARRIER_BYTES.value
     stages = min(room // stage_bytes, _MOST_STAGES)
     producer_registers = 32 if consumers == 3 else 40
@@ -102,6 +105,8 @@ def _geometry(bm: int, bn: int, share: int, repair: int, swap: int) -> Geometry:
         share_x=share,
         repair=repair,
         swap=swap,
+        fp16=fp16,
+        words=words,
         stage_bytes=stage_bytes,
         arena_bytes=stages * stage_bytes + buffer_bytes,
         consumer_registers=min(spare // consumers // 8 * 8, 256),
@@ -128,6 +133,8 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
         yield t | common
         if rank < 2:
             yield t | {"share": 2} | common
+        if rank < 2 and problem.k % 128 == 0:
+            yield t | {"words": 1} | common
         if rank == 0 and repair and operands.x == "bf16":
             yield t | {"repair": 0} | common
     if len(swaps) > 1:
@@ -137,6 +144,6 @@ def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
 def _cost(t: Parameters, problem: Mxfp4Gemm, target: Target) -> float:
     m, n = (problem.n, problem.m) if t["swap"] else (problem.m, problem.n)
     turns = cdiv(cdiv(m, t["bm"]) * cdiv(n, t["bn"]), target.cus)
-    step = t["bn"] / 32 * (t["bm"] ** 3 + 90**3) ** (1 / 3)
+    step = t["bn"] / 32 * (t["bm"] ** 3 + 80**3) ** (1 / 3)
     arranging = 0 if t["repair"] else m * problem.k / 800
     return turns * (cdiv(problem.k, 64) * step + 400 + t["bm"] * t["bn"] / 50) + arranging
