@@ -149,6 +149,7 @@ def test_fp16_x_meets_scales_far_apart_within_a_row(family):
         ("a16w4", "m=5 n=200 k=4128"),
         ("a16w4", "m=40 n=264 k=2080 w_layout=paired"),
         ("a16w4", "m=300 n=8200 k=1056 dtype=fp16"),
+        ("a16w4", "m=300 n=328 k=4128 dtype=fp16 bias=1"),
         ("a4w4", "m=4100 n=200 k=1056"),
         ("a4w4", "m=4100 n=200 k=96 w_layout=paired out=fp16"),
     ],

@@ -20,6 +20,7 @@ from kernelpool.kernels.gemm_a16w4 import persistent_sums as sums
 from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
 from kernelpool.kernels.gemm_a16w4.persistent_loop import load_words, summed
 from kernelpool.kernels.gemm_a16w4.persistent_ring import W_BYTES, X_BYTES, Geometry
+from kernelpool.kernels.gemm_a16w4.persistent_split import own_share
 
 _X_MAP, _W_MAP, _OUT_MAP = map(gl.constexpr, range(3))
 _WORDS = gl.constexpr(CHUNK // 8)  # of a row of w in a step
@@ -120,24 +121,27 @@ def _produce(sizes: Sizes, G: gl.constexpr) -> None:
     elif role == 1:
         x_row, w_row = _place(schedule.tiles(sizes, G)[0], sizes, G)
         if x_row == 0:
-            for step in range(0, gl.minimum(_AHEAD, sizes.steps), 2):
+            first_step, last_step = schedule.steps(sizes, G)
+            for step in range(first_step, gl.minimum(first_step + _AHEAD, last_step), 2):
                 ptx.prefetch_box(_tensor_map(_W_MAP), 0, w_row, step * _WORDS)
+    schedule.await_partials(G)
     _leave(G)
 
 
 @gluon.jit
 def _load_tiles(sizes: Sizes, G: gl.constexpr) -> None:
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
+    first_step, last_step = schedule.steps(sizes, G)
     cursor, zero = ring.start(True), gl.to_tensor(0)
     own_row = schedule.mate(G) * (G.bm // G.share_x)
     for tile in range(first_tile, last_tile, stride):
         x_row, w_row = _place(tile, sizes, G)
         gdc_wait()
         gdc_launch_dependents()
-        for step in range(sizes.steps):
+        for step in range(first_step, last_step):
             stage = ring.await_room(cursor)
             full = ring.full(stage)
-            if step & 1 == 0:
+            if (step - first_step) & 1 == 0:
                 ptx.expect(full, G.stage_bytes)
                 of_w = step * _WORDS, w_row, zero
                 ptx.load_box(stages.w_tile(stage, G), _tensor_map(_W_MAP), of_w, False, full, zero, 1)
@@ -155,6 +159,9 @@ def _consume(
 ) -> None:
     schedule.enter(G)
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
+    first_step, last_step = schedule.steps(sizes, G)
+    first_scales = vectors.scales + 2 * first_step
+    groups = gl.minimum(vectors.groups, 2 * last_step) - 2 * first_step
     cursor = ring.start(False)
     warp = 4 * FIRST + (ptx.warp() & (gl.num_warps() - 1))
     consumer, warp_row = warp >> 2, 16 * warp
@@ -163,25 +170,25 @@ def _consume(
         stages.buffer(consumer, G),
     )
     x_row, w_row = _place(first_tile, sizes, G)
-    rows = weights.scale_rows(vectors.scales, vectors.scale_stride, w_row + warp_row, sizes.n)
+    rows = weights.scale_rows(first_scales, vectors.scale_stride, w_row + warp_row, sizes.n)
     prefetch(rows[0], x_row == 0)
     prefetch(rows[1], x_row == 0)
     gdc_wait()
-    scales = load_words(rows, 0, vectors.groups) if G.words else weights.load_scales(rows, 0, vectors.groups)
+    scales = load_words(rows, 0, groups) if G.words else weights.load_scales(rows, 0, groups)
     for tile in range(first_tile, last_tile, stride):
-        corner = w_row + ring.PIECE_ROWS * consumer, x_row
+        corner = w_row + ring.PIECE_ROWS * consumer, x_row + schedule.part(G) * (G.bm // G.split)
         bias = _load_bias(vectors, w_row + warp_row, sizes.n)
-        total, cursor = summed(cursor, offset, rows, scales, vectors.groups, G)
+        total, cursor = summed(cursor, offset, rows, scales, groups, G)
         # The last products hide finding the next tile, and the epilogue hides loading its first scales.
         x_row, w_row = _place(gl.minimum(tile + stride, last_tile - 1), sizes, G)
-        rows = weights.scale_rows(vectors.scales, vectors.scale_stride, w_row + warp_row, sizes.n)
-        scales = (
-            load_words(rows, 0, vectors.groups) if G.words else weights.load_scales(rows, 0, vectors.groups)
-        )
+        rows = weights.scale_rows(first_scales, vectors.scale_stride, w_row + warp_row, sizes.n)
+        scales = load_words(rows, 0, groups) if G.words else weights.load_scales(rows, 0, groups)
         values = sums.settled(total.sums)
         stages.release_previous(cursor, True, G)
         if G.fp16:
             values = sums.scaled(values, fp16.values_of(total.units))
+        if G.split > 1:
+            values = own_share(values, 32 * warp + (weights.thread() % 32).to(gl.int32), G)
         if vectors.has_bias:
             values = sums.shifted(values, (bias[0].to(gl.float32), bias[1].to(gl.float32)))
         sums.store(values, buffer, _tensor_map(_OUT_MAP), corner, _FIRST_BARRIER + consumer, OUT_FP16, G.swap)

@@ -24,10 +24,12 @@ class Geometry:
     bm: int
     bn: int
     share_x: int
+    split: int
     repair: int
     swap: int  # the output is [rows of w, rows of x]
     fp16: int  # x is, and so are the decoded weights
     words: int
+    buffers: int  # as in `schedule`: with none, each cluster has only one tile
     consumers: int
     stages: int
     stage_bytes: int
@@ -36,8 +38,6 @@ class Geometry:
     producer_registers: int
     # What `schedule` asks of any geometry.
     share_w: int = 1
-    split: int = 1
-    buffers: int = 1
     slots: int = 0
 
 
