@@ -24,6 +24,8 @@ CASES = [
     ("a8w8", "b=2 q=int8 bias=1", Tiling(256, 128, 2, share_x=2, buffers=2)),
     ("a8w8", "per_tensor=x", Tiling(128, 128, 2, split=3, share_w=2)),
     ("blockscale", "", Tiling(256, 128, 2, share_x=2, buffers=4)),
+    ("blockscale", "b=2", Tiling(256, 128, 2, share_x=2, buffers=2, halves=1)),
+    ("a8w8", "bias=1", Tiling(256, 128, 2, buffers=4, halves=1)),
     ("blockscale", "out=fp32 column_scales=1", Tiling(192, 128, 3, share_w=2, buffers=2)),
     ("blockscale", "out=fp16", Tiling(64, 192, swap=1, share_x=4, resident=2, buffers=1)),
     ("blockscale", "b=2", Tiling(64, 128, share_w=2, resident=2, buffers=1, paired=1)),

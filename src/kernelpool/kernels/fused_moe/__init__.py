@@ -10,9 +10,11 @@
 from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU, HOPPER
 
 FAMILIES = {"few": ANY_GPU, "hopper": HOPPER, "tiled": ANY_GPU, "eager": CPU}
+# By `few`, on average, for tokens that share an expert. Its bound is about what a sort and a sum cost.
+_WEIGHTS_READ_AGAIN = "t * (t - 1) * top * top * 3 * d * i // (2 * max(e, mask))"
 DEFAULTS = (
     ("hopper", "q == 'mxfp4'"),  # only it decodes at the speed of memory
-    ("few", "t == 1 or (t == 2 and 8 * t * top <= max(e, mask))"),
+    ("few", f"t <= 4 and {_WEIGHTS_READ_AGAIN} <= 12000000"),
     ("hopper", ANYWHERE),
     ("tiled", ANYWHERE),
     ("eager", ANYWHERE),

@@ -33,7 +33,6 @@ def kernel(
     band: int = 0,
     blocks: int = 1,
     discard: int = 0,
-    x: int = 0,
 ) -> Manifest:
     """Tiles of `head` + `tail` pairs, with `slabs` of weights for each consumer in each projection.
 
@@ -47,8 +46,8 @@ def kernel(
 
     def project(projection: Projection, args: list[Arg]) -> Launch:
         if projection.is_first:
-            return _launch(projection, args, head, tail, slabs1, 1, x)
-        return _launch(projection, [*args, *bands], head, tail, slabs2, once2, x)
+            return _launch(projection, args, head, tail, slabs1, once=1)
+        return _launch(projection, [*args, *bands], head, tail, slabs2, once2)
 
     bk = int(_ROW_BYTES / parsed.w_bytes)
     requires = [f"d % {bk} == 0", f"i % {bk} == 0"] * parsed.block
@@ -65,9 +64,7 @@ def kernel(
     return sorted_manifest(parsed, head + tail, project, total, requires)
 
 
-def _launch(
-    projection: Projection, args: list[Arg], head: int, tail: int, slabs: int, once: int, x: int
-) -> Launch:
+def _launch(projection: Projection, args: list[Arg], head: int, tail: int, slabs: int, once: int) -> Launch:
     kind, w, bn = projection.kind, projection.w, slabs * _SLAB_ROWS
     seen_as, stored = ("int32", 4) if kind.reordered else (kind.q, 1)  # TMA sees MXFP4 as words of 4 bytes
     expert, row, length = (f"({w}.{fact} // {stored})" for fact in ("stride0", "stride1", "size2"))
@@ -87,7 +84,7 @@ def _launch(
     stages = min((shared_limit("sm_90") - _SPARE_BYTES) // stage, 8)
     consumer, block = _registers(kind, head, tail, slabs)
     constants: dict[str, Constant] = {name.lower(): value for name, value in projection.constants.items()}
-    constants |= {"head": head, "tail": tail, "slabs": slabs, "stages": stages, "registers": consumer, "x": x}
+    constants |= {"head": head, "tail": tail, "slabs": slabs, "stages": stages, "registers": consumer}
     return launch(
         hopper_projection,
         [f"min(cus, {PAIRS} * {projection.strips(bn)})"],

@@ -143,8 +143,6 @@ def _locate(job: Job, work: gl.tensor, total: gl.tensor) -> tuple:
 def _multiply(ring: Ring, job: Job, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
     """The second projection's tiles can be shorter than a trip to L2, so it looks them up a tile early."""
     total, cursor = gl.load(job.tiles), start(False)
-    if C.x & 2 and CONSUMER > 0:
-        ptx.turn_give(0)
     stride = gl.num_programs(0)
     if total > 0:
         if job.order is None:

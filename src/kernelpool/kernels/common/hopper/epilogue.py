@@ -25,8 +25,9 @@ class Output(NamedTuple):
 
 
 @gluon.jit
-def apply_factors(pieces: gl.tuple, turn: gl.tensor, FIRST: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def apply_factors(pieces: gl.tuple, turn: gl.tensor, CONSUMER: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     """The row scales and the bias. Only the first part of a split adds the bias."""
+    FIRST: gl.constexpr = CONSUMER * len(pieces)
     if G.block_scales or not G.slot_bytes:
         return pieces
     else:
@@ -35,12 +36,11 @@ def apply_factors(pieces: gl.tuple, turn: gl.tensor, FIRST: gl.constexpr, G: gl.
         finished: gl.tuple = ()
         for wave in gl.static_range(len(pieces)):
             piece = pieces[wave].to(gl.float32)
-            shift = 512 * wave if G.x & 8 else 0
             if G.row_scales:
-                piece *= along(slot, piece, FIRST + wave % G.waves, not G.swap)
-                piece *= along(slot + 4 * G.bm + shift, piece, FIRST + wave, G.swap)
+                piece *= along(slot, piece, FIRST + wave, not G.swap)
+                piece *= along(slot + 4 * G.bm, piece, FIRST + wave, G.swap)
             if G.has_bias:
-                bias = along(slot + G.slot_bytes - 4 * G.bn + shift, piece, FIRST + wave, G.swap)
+                bias = along(slot + G.slot_bytes - 4 * G.bn, piece, FIRST + wave, G.swap)
                 piece += gl.where(schedule.part(G) == 0, bias, 0.0)
             finished += (piece,)
         schedule.release_factors(turn, G)
@@ -60,11 +60,11 @@ def _cut(piece: gl.tensor, G: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def store_by_tma(
-    pieces: gl.tuple, corner: gl.tuple, output: Output, FIRST: gl.constexpr, G: gl.constexpr
+    pieces: gl.tuple, corner: gl.tuple, output: Output, CONSUMER: gl.constexpr, G: gl.constexpr
 ) -> None:
     """The stores drain while the next tile is summed."""
     batch, x_row, w_row = corner
-    first: gl.constexpr = FIRST // G.waves * G.buffers
+    first: gl.constexpr = CONSUMER * G.buffers
     chunks: gl.tuple = ()
     for wave in gl.static_range(len(pieces)):
         chunks += _cut(pieces[wave], G)
@@ -79,7 +79,7 @@ def store_by_tma(
         fence_async_shared()
         debug_barrier()
         for index in gl.static_range(start, start + group):
-            row = 64 * (FIRST + index * G.chunk // G.width)
+            row = 64 * (CONSUMER * len(pieces) + index * G.chunk // G.width)
             column = index * G.chunk % G.width
             place = [batch, x_row + (column if G.swap else row), w_row + (row if G.swap else column)]
             _async_store(output.descriptor, place, as_box(output.staging.index(first + index % G.buffers)))
@@ -87,14 +87,20 @@ def store_by_tma(
 
 @gluon.jit
 def sum_and_store(
-    pieces: gl.tuple, corner: gl.tuple, sizes: Sizes, output: Output, FIRST: gl.constexpr, G: gl.constexpr
+    pieces: gl.tuple,
+    corner: gl.tuple,
+    repeated: gl.tuple,
+    sizes: Sizes,
+    output: Output,
+    CONSUMER: gl.constexpr,
+    G: gl.constexpr,
 ) -> None:
-    """Each part leaves its sums where its rings were. All then share out the tile and add them up."""
+    """Each part leaves its sums where its ring was. All then share out the tile and add them up."""
     row_bytes: gl.constexpr = 4 if G.swap else 4 * G.pitch
     column_bytes: gl.constexpr = 4 * G.pitch if G.swap else 4
     ptx.sync_threads(128 * G.consumers)
     for wave in gl.static_range(G.waves):
-        start = ptx.shared_start() + 64 * (FIRST + wave) * row_bytes
+        start = ptx.shared_start() + 64 * (CONSUMER * G.waves + wave) * row_bytes
         ptx.write_piece(start, pieces[wave], row_bytes, column_bytes)
     if G.split == 1:
         ptx.sync_threads(128 * G.consumers)
@@ -106,7 +112,7 @@ def sum_and_store(
     lanes = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
     quads = gl.minimum(G.bm, sizes.m - x_row) * (G.bn // 4)
     out = output.pointer + batch.to(gl.int64) * output.batch_stride
-    turn = schedule.part(G) * G.consumers + FIRST // G.waves
+    turn = schedule.part(G) * G.consumers + CONSUMER
     for first in range(turn * group, quads, G.split * G.consumers * group):
         quad = first + gl.arange(0, group, gl.SliceLayout(1, layout))[:, None]
         within = gl.minimum(quad, quads - 1)
@@ -117,7 +123,9 @@ def sum_and_store(
         for other in gl.static_range(1, G.split):
             rank = (schedule.part(G) + other) % G.split * schedule.mates(G) + schedule.mate(G)
             total += ptx.read_quads(ptx.in_block(address, rank), True)
-        mask = (quad < quads) & (w_row + column < sizes.n)
+        # A neighbour adds the parts of a repeated result in another order.
+        is_own = (row >= repeated[0]) & (column >= repeated[1])
+        mask = (quad < quads) & (w_row + column < sizes.n) & is_own
         gl.store(out + (x_row + row).to(gl.int64) * output.row_stride + (w_row + column + lanes), total, mask)
 
 

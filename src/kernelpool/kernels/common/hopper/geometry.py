@@ -30,7 +30,7 @@ class Tiling:
     resident: int = 1  # blocks that fit an SM; a second lets the next launch start beside this one
     buffers: int = 0  # of each consumer, for TMA stores; with none, each cluster has only one tile
     paired: int = 0  # a lone consumer of one fp8 piece keeps two steps in flight
-    x: int = 0
+    halves: int = 0  # the last round's tiles are cut in two along M, if that leaves none for another
     # The rest are launch arguments.
     ahead: int = 0  # the MiB prefetched in all while the launch before this one finishes
     early: int = 0  # the next launch may start when this one has its inputs, not after its last load
@@ -51,7 +51,7 @@ class Geometry:
     share_w: int
     buffers: int
     paired: int
-    x: int
+    halves: int
     row_scales: int
     block_scales: int
     has_bias: int
@@ -116,7 +116,7 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
         waves=height // (PIECE_ROWS * tiling.consumers),
         width=width,
         chunk=chunk,
-        x_box=math.gcd(bm // tiling.share_x, 256),
+        x_box=math.gcd(bm // tiling.share_x // (1 + tiling.halves), 256),
         w_box=math.gcd(bn // tiling.share_w, 256),
         arena_bytes=ring.arena_bytes(stages, height // PIECE_ROWS, width * ROW_BYTES, partial_bytes),
         staging_bytes=tiling.consumers * tiling.buffers * PIECE_ROWS * chunk * out_bytes,
@@ -143,13 +143,13 @@ def _check(operands: Operands, g: Geometry) -> None:
         "one operand at most is shared": 1 in (g.share_x, g.share_w),
         "a cluster has at most 8 blocks": g.split * g.share_x * g.share_w <= _MOST_CLUSTER_BLOCKS,
         "only single fp8 pieces are paired": not g.paired or (operands.x == "fp8" and g.waves == 1),
+        "halves are whole pieces, stored by TMA": not g.halves or (g.waves == 2 and g.buffers and not g.swap),
         "a split has no buffers": g.split == 1 or not g.buffers,
         "the buffers divide a tile's stores": g.waves * g.width // g.chunk % max(g.buffers, 1) == 0,
         "the ring is the largest allocation": g.arena_bytes > g.staging_bytes,
-        "the accumulators fit": g.x & 8 or accumulators + 32 - 8 * g.paired <= g.consumer_registers,
+        "the accumulators fit": accumulators + 32 - 8 * g.paired <= g.consumer_registers,
         "ptxas fits a wgmma in the launch's registers": g.width // 2 + 32 <= g.registers,
-        "a piece has one of at most four scales of w": not g.block_scales
-        or g.bn <= (256 if g.swap or g.x & 8 else 128),
+        "a piece has one of at most four scales of w": not g.block_scales or g.bn <= (256 if g.swap else 128),
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise ValueError(f"the tiling breaks the rule that {broken[0]}")

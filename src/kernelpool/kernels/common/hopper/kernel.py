@@ -31,6 +31,7 @@ def hopper_gemm(
     tiles_m: gl.tensor,
     tiles_n: gl.tensor,
     tiles: gl.tensor,
+    whole: gl.tensor,
     band: gl.tensor,
     ahead: gl.tensor,
     early: gl.tensor,
@@ -53,22 +54,12 @@ def hopper_gemm(
     G: gl.constexpr = _geometry(GEOMETRY)
     DTYPE: gl.constexpr = x_map.dtype
     MATES: gl.constexpr = schedule.mates(G)
-    ring = new_ring(
-        DTYPE,
-        DTYPE,
-        G.width,
-        G.bk,
-        G.stages,
-        G.consumers * G.waves,
-        MATES,
-        MATES * G.split,
-        G.arena_bytes,
-        G.x,
-    )
+    PIECES: gl.constexpr = G.consumers * G.waves
+    ring = new_ring(DTYPE, DTYPE, G.width, G.bk, G.stages, PIECES, MATES, MATES * G.split, G.arena_bytes)
     BOX: gl.constexpr = out_map.block_shape
     staging = matrices(out_map.dtype, G.consumers * G.buffers, BOX[1], BOX[2]) if G.buffers else ()
     output = Output(out_map, staging, out, out_stride0, out_stride1)
-    sizes = Sizes(m, n, steps, tiles_m, tiles_n, tiles, band)
+    sizes = Sizes(m, n, steps, tiles_m, tiles_n, tiles, whole, band)
     of_x = Scales(x_scale, x_scale_stride0, x_scale_stride1, x_scale_stride2)
     of_w = Scales(w_scale, w_scale_stride0, w_scale_stride1, w_scale_stride2)
     schedule.init_barriers(G)
@@ -79,8 +70,8 @@ def hopper_gemm(
             (load_factors, (sizes, of_x, of_w, Scales(bias, 0, bias_stride0, 0), G)),
             (load_tiles, (sizes, ring, early, once, G)),
             (prefetch_tiles, (sizes, ahead, G)),
-            (consume, (sizes, ring, output, G.waves, G)),
-            (consume, (sizes, ring, output, 2 * G.waves, G)),
+            (consume, (sizes, ring, output, 1, G)),
+            (consume, (sizes, ring, output, 2, G)),
         ][: 3 + G.consumers],
         _warps(G),
         _registers(G),

@@ -16,6 +16,8 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
     steps, tiles_m, tiles_n = f"cdiv(k, {g.bk})", f"cdiv(m, {rows})", f"cdiv(n, {columns})"
     tiles = f"b * {tiles_m} * {tiles_n}"
     clusters = f"min({tiles}, max(cus // {cluster}, 1))" if g.buffers else tiles
+    last_round = f"({tiles} % {clusters})"
+    halved = f"({last_round} if 2 * {last_round} <= {clusters} else 0)" if g.halves else "0"
     step_bytes = f"min(b * (m + n), {clusters} * {rows + columns}) * {ROW_BYTES * g.split}"
     band = f"cdiv(max({_BAND_BYTES // ROW_BYTES} // {steps}, {_LEAST_BAND_ROWS}), {rows})"
     scales = ["x_scale", "w_scale"] if operands.scales else []
@@ -26,7 +28,8 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
         tensor_map("w_map", "w", operands.x, (1, g.w_box, g.bk), ROW_BYTES),
         tensor_map("out_map", "out", operands.out, out_box, ROW_BYTES),
         *pointers(out=operands.out, bias=operands.bias, **dict.fromkeys(scales, "fp32")),
-        *ints("m", "n", steps=steps, tiles_m=tiles_m, tiles_n=tiles_n, tiles=tiles),
+        *ints("m", "n", steps=steps, tiles_m=tiles_m, tiles_n=tiles_n),
+        *ints(tiles=f"{tiles} + {halved}", whole=f"{tiles} - {halved}"),
         *ints(band=f"min({band}, {tiles_m})"),
         # `| 0` hides a value from the compiler's hints, so that one binary serves all.
         *ints(
@@ -43,7 +46,7 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
         *vectorisable("w", operands.x, 3),
         *vectorisable("out", operands.out, 3),
         "n % 8 == 0",
-        "min(x.stride0, x.stride1, w.stride0, w.stride1) > 0",
+        "min(x.stride0, x.stride1, w.stride1) > 0",
         f"max(m, n, k, {tiles} * {cluster}) < 1 << 30",
         f"{steps} >= {g.split}",
     ]

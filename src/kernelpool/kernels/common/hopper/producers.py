@@ -36,17 +36,16 @@ def load_tiles(sizes: Sizes, ring: Ring, early: gl.tensor, once: gl.tensor, G: g
     ptx.prefetch_map(_map(0))
     ptx.prefetch_map(_map(1))
     for tile in range(first_tile, last_tile, stride):
-        batch, x_row, w_row = schedule.place(tile, sizes, G)
+        batch, x_row, w_row = schedule.corner(tile, sizes, G)[0]
+        height = schedule.height(tile, sizes, G)
         gdc_wait()
         if early != 0:
             gdc_launch_dependents()
         for step in range(first_step, last_step):
             stage = await_room(cursor)
-            ptx.expect(full(stage), (G.bm + G.bn) * ROW_BYTES)
-            left, right = ring.left_address(stage), ring.right_address(stage)
-            w_tile, x_tile = (left, right) if G.swap else (right, left)
-            _load(1, (batch, w_row, step), once != 0, stage, w_tile, G.bn, G.w_box, G.share_w, G)
-            _load(0, (batch, x_row, step), False, stage, x_tile, G.bm, G.x_box, G.share_x, G)
+            ptx.expect(full(stage), (height + G.bn) * ROW_BYTES)
+            _load(1, (batch, w_row, step), G.bn, sizes.n, once != 0, ring, stage, G)
+            _load(0, (batch, x_row, step), height, sizes.m, False, ring, stage, G)
             cursor = advance(cursor, ring.stages)
     gdc_launch_dependents()
     _finish(G)
@@ -54,23 +53,27 @@ def load_tiles(sizes: Sizes, ring: Ring, early: gl.tensor, once: gl.tensor, G: g
 
 @gluon.jit
 def _load(
-    MAP: gl.constexpr,
+    IS_W: gl.constexpr,
     corner: gl.tuple,
+    rows: gl.tensor,
+    size: gl.tensor,
     once: gl.tensor,
+    ring: Ring,
     stage: gl.tensor,
-    tile: gl.tensor,
-    ROWS: gl.constexpr,
-    BOX: gl.constexpr,
-    SHARERS: gl.constexpr,
     G: gl.constexpr,
 ) -> None:
-    """This block's share of one operand's tile, into every block that uses it."""
-    batch, row, step = corner
-    first_block, barrier = schedule.part(G) * SHARERS, full(stage)
-    for box in gl.static_range(ROWS // SHARERS // BOX):
-        offset = schedule.mate(G) % SHARERS * (ROWS // SHARERS) + box * BOX
-        to = tile + offset * ROW_BYTES
-        ptx.load_box(to, _map(MAP), (step * G.bk, row + offset, batch), once, barrier, first_block, SHARERS)
+    """This block's share of so many `rows` of one operand, into every block that uses them."""
+    BOX: gl.constexpr = G.w_box if IS_W else G.x_box
+    SHARERS: gl.constexpr = G.share_w if IS_W else G.share_x
+    batch, first_row, step = corner
+    tile = ring.left_address(stage) if G.swap == IS_W else ring.right_address(stage)
+    for box in gl.static_range((G.bn if IS_W else G.bm) // SHARERS // BOX):
+        offset = (box * SHARERS + schedule.mate(G) % SHARERS) * BOX
+        # No result of a box beyond the matrix is kept, and any rows within it load faster.
+        place = step * G.bk, gl.where(first_row + offset < size, first_row + offset, 0), batch
+        if box * SHARERS * BOX < rows:
+            to = tile + offset * ROW_BYTES
+            ptx.load_box(to, _map(IS_W), place, once, full(stage), schedule.part(G) * SHARERS, SHARERS)
 
 
 @gluon.jit
@@ -80,7 +83,7 @@ def prefetch_tiles(sizes: Sizes, ahead: gl.tensor, G: gl.constexpr) -> None:
     if G.buffers:
         ptx.prefetch_map(_map(2))
     first_step, last_step = schedule.steps(sizes, G)
-    batch, x_row, w_row = schedule.place(schedule.tiles(sizes, G)[0], sizes, G)
+    batch, x_row, w_row = schedule.corner(schedule.tiles(sizes, G)[0], sizes, G)[0]
     for step in range(first_step, gl.minimum(last_step, first_step + ahead)):
         if x_row == 0:
             for box in gl.static_range(G.bn // G.w_box):
@@ -123,7 +126,7 @@ def _load_block_scales(sizes: Sizes, x_scale: Scales, w_scale: Scales, G: gl.con
     rows: gl.constexpr = 64 // G.slot_steps
     row, offset, turn = _threads() // G.slot_steps, _threads() % G.slot_steps, gl.to_tensor(0)
     for tile in range(first_tile, last_tile, stride):
-        batch, x_row, w_row = schedule.place(tile, sizes, G)
+        batch, x_row, w_row = schedule.corner(tile, sizes, G)[0]
         height = gl.minimum(G.bm, sizes.m - x_row)
         of_w = _pointers(w_scale, batch, gl.minimum(w_row + 64 * row, sizes.n - 1) // 128)
         for first in range(first_step, last_step, G.slot_steps):
@@ -150,7 +153,7 @@ def _load_row_factors(sizes: Sizes, x_scale: Scales, w_scale: Scales, bias: Scal
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
     turn = gl.to_tensor(0)
     for tile in range(first_tile, last_tile, stride):
-        batch, x_row, w_row = schedule.place(tile, sizes, G)
+        batch, x_row, w_row = schedule.corner(tile, sizes, G)[0]
         gdc_wait()
         if G.row_scales:
             of_x = _load_rows(x_scale, batch, x_row, sizes.m, G.bm)

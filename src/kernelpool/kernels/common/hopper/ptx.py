@@ -41,16 +41,6 @@ def opaque_true() -> gl.tensor:
 
 
 @gluon.jit
-def turn_wait(WHO: gl.constexpr) -> None:
-    run("bar.sync $1, 256;", "=r,r", (13 + WHO,))
-
-
-@gluon.jit
-def turn_give(WHO: gl.constexpr) -> None:
-    run("bar.arrive $1, 256;", "=r,r", (13 + WHO,))
-
-
-@gluon.jit
 def is_first_thread() -> gl.tensor:
     return value_of("mov.u32 $0, %tid.x;") == 0
 

@@ -33,28 +33,28 @@ class Ring:
 
     lefts: gl.shared_memory_descriptor  # the whole arena, as pieces
     rights: gl.tuple  # for each part, its matrices by stage
+    part_bytes: gl.constexpr  # of the first, in each stage
     stages: gl.constexpr
     pieces: gl.constexpr  # in each stage
     mates: gl.constexpr  # neighbouring blocks of the cluster that share loads
     cluster: gl.constexpr
-    x: gl.constexpr
 
     @gluon.constexpr_function
-    def __init__(
-        self, lefts: Any, rights: Any, stages: int, pieces: int, mates: int, cluster: int, x
-    ) -> None:
+    def __init__(self, lefts: Any, rights: Any, stages: int, pieces: int, mates: int, cluster: int) -> None:
         self.lefts, self.rights = lefts, gl.tuple(list(rights))
+        self.part_bytes = gl.constexpr(
+            rights[0].shape[1] * rights[0].shape[2] * rights[0].dtype.primitive_bitwidth // 8
+        )
         self.stages, self.pieces = gl.constexpr(stages), gl.constexpr(pieces)
         self.mates, self.cluster = gl.constexpr(mates), gl.constexpr(cluster)
-        self.x = gl.constexpr(x)
 
     @gluon.jit
     def with_parts(self, rights: gl.tuple) -> Any:
-        return Ring(self.lefts, rights, self.stages, self.pieces, self.mates, self.cluster, self.x)
+        return Ring(self.lefts, rights, self.stages, self.pieces, self.mates, self.cluster)
 
     @gluon.jit
     def left(self, stage: gl.tensor, piece: gl.tensor) -> gl.shared_memory_descriptor:
-        return self.lefts.index(self._piece_index(stage) + piece)
+        return self.lefts.index(self._first_piece(stage) + piece)
 
     @gluon.jit
     def right(self, stage: gl.tensor, PART: gl.constexpr) -> gl.shared_memory_descriptor:
@@ -62,26 +62,20 @@ class Ring:
 
     @gluon.jit
     def left_address(self, stage: gl.tensor) -> gl.tensor:
-        return ptx.shared_start() + self._piece_index(stage) * PIECE_BYTES
+        return ptx.shared_start() + self._first_piece(stage) * PIECE_BYTES
 
     @gluon.jit
     def right_address(self, stage: gl.tensor) -> gl.tensor:
-        return ptx.shared_start() + stage * _bytes_of(self.rights[0].shape, self.rights[0].dtype, self.x)
+        return ptx.shared_start() + stage * self.part_bytes
 
     @gluon.jit
-    def _piece_index(self, stage: gl.tensor) -> gl.tensor:
-        PART_BYTES: gl.constexpr = _bytes_of(self.rights[0].shape, self.rights[0].dtype, self.x)
-        return _pieces_in(self.stages * PART_BYTES) + stage * self.pieces
+    def _first_piece(self, stage: gl.tensor) -> gl.tensor:
+        return _pieces_in(self.stages * self.part_bytes) + stage * self.pieces
 
     @gluon.jit
     def release(self, stage: gl.tensor) -> None:
         team = (gl.program_id(0).to(gl.uint32) % self.cluster // self.mates).to(gl.int32)
         ptx.arrive_as_warp(empty(stage), team * self.mates, self.mates)
-
-
-@gluon.constexpr_function
-def _bytes_of(shape: list[int], dtype: gl.dtype, x=0) -> int:
-    return int(shape[-2] * shape[-1] * dtype.primitive_bitwidth // 8) * (2 if x & 8 else 1)
 
 
 @gluon.constexpr_function
@@ -108,20 +102,17 @@ def new_ring(
     MATES: gl.constexpr = 1,
     CLUSTER: gl.constexpr = 1,
     AT_LEAST: gl.constexpr = 0,
-    X: gl.constexpr = 0,
 ) -> Ring:
     """A ring of one part, for operands of the dtypes LEFT and RIGHT, in an arena of AT_LEAST so many bytes.
 
-    It must be the kernel's largest allocation. It then starts at `ptx.shared_start()`, by which TMA addresses it.
+    That must be the kernel's largest allocation. It then starts at `ptx.shared_start()`, by which TMA
+    addresses it.
     """
     PART_BYTES: gl.constexpr = WIDTH * BK * RIGHT.primitive_bitwidth // 8
     SIZE: gl.constexpr = arena_bytes(STAGES, PIECES, PART_BYTES, AT_LEAST)
     lefts = matrices(LEFT, SIZE // PIECE_BYTES, PIECE_ROWS, 8 * ROW_BYTES // LEFT.primitive_bitwidth)
-    HALVES: gl.constexpr = 2 if X & 8 else 1
-    right = _reinterpret(
-        lefts, RIGHT, [SIZE // PART_BYTES * HALVES, WIDTH // HALVES, BK], _swizzled(RIGHT, 2)
-    )
-    return Ring(lefts, (right,), STAGES, PIECES, MATES, CLUSTER, X)
+    right = _reinterpret(lefts, RIGHT, [SIZE // PART_BYTES, WIDTH, BK], _swizzled(RIGHT, 2))
+    return Ring(lefts, (right,), STAGES, PIECES, MATES, CLUSTER)
 
 
 @gluon.constexpr_function

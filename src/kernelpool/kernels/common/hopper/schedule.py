@@ -20,6 +20,7 @@ class Sizes(NamedTuple):
     tiles_m: Any
     tiles_n: Any
     tiles: Any  # in all batches
+    whole: Any  # the tiles after these are halves, two for each that the last round would have had
     band: Any  # tiles are taken in bands of this many along M, so that those in flight meet in L2
 
 
@@ -64,6 +65,31 @@ def place(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> tuple[gl.tensor, gl
     down = (down + band * sizes.band) * G.share_w + mate(G) % G.share_w
     across = across * G.share_x + mate(G) % G.share_x
     return batch, down * G.bm, across * G.bn
+
+
+@gluon.jit
+def corner(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> tuple[gl.tuple, gl.tuple]:
+    """Where a tile or a half is computed, as in `place`; and how many rows of x and w it repeats there.
+
+    TMA is slow on rows beyond the matrix, so a tile is moved back to end with it. It then repeats some of its
+    neighbour's results, bit for bit. Block scales keep w where it is.
+    """
+    half = gl.maximum(tile - sizes.whole, 0) if G.halves else 0
+    batch, x_row, w_row = place(tile - (half + 1) // 2, sizes, G)
+    x_row += half % 2 * (G.bm // 2)
+    x_back = _overhang(x_row, height(tile, sizes, G), sizes.m)
+    w_back = 0 if G.block_scales else _overhang(w_row, G.bn, sizes.n)
+    return (batch, x_row - x_back, w_row - w_back), (x_back, w_back)
+
+
+@gluon.jit
+def height(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> gl.tensor:
+    return gl.where(tile < sizes.whole, G.bm, G.bm // 2) if G.halves else G.bm
+
+
+@gluon.jit
+def _overhang(first: gl.tensor, rows: gl.tensor, size: gl.tensor) -> gl.tensor:
+    return gl.minimum(gl.maximum(first + rows - size, 0), first)
 
 
 @gluon.jit

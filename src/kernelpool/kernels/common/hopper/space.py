@@ -101,8 +101,31 @@ def _candidates(problem: Any, operands: Operands, target: Target) -> Iterator[Ti
             for split in range(1 if bm <= 32 else 2, min(most, 8) + 1)
             if split * mates in _IDLE_SMS
         ]
+        can_halve = (
+            bm == 2 * consumers * PIECE_ROWS
+            and not swap
+            and _ends_half_idle(problem, bm * share_w, bn * share_x, target.cus // mates)
+        )
         for (split, buffers), resident in itertools.product(ways, (2, 1) if bm + bn <= 256 else (1,)):
-            yield Tiling(bm, bn, consumers, swap, split, share_x, share_w, resident, buffers, paired)
+            yield Tiling(
+                bm,
+                bn,
+                consumers,
+                swap,
+                split,
+                share_x,
+                share_w,
+                resident,
+                buffers,
+                paired,
+                int(can_halve and buffers > 0),
+            )
+
+
+def _ends_half_idle(problem: Any, rows: int, columns: int, clusters: int) -> bool:
+    """Whether such tiles take several rounds, of which the last occupies half the clusters at most."""
+    rounds, left = divmod(problem.b * cdiv(problem.m, rows) * cdiv(problem.n, columns), clusters)
+    return bool(rounds and 0 < 2 * left <= clusters)
 
 
 def _stores(values: int, operands: Operands) -> int:
@@ -127,7 +150,11 @@ def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> flo
         storing = rows * t.bn * DTYPE_BYTES[operands.out] / (5e4 if waits else 6e4)
     else:
         storing = rows * t.bn * (1 - 0.8 / t.split) / 5.5e3 + 0.4 * (t.split > 1)
-    bounds = (from_memory, from_l2, turns * steps * of_a_step + (turns - 1) * (storing + 0.5))
+    bounds = (
+        from_memory,
+        from_l2,
+        (turns - 0.4 * t.halves) * steps * of_a_step + (turns - 1) * (storing + 0.5),
+    )
     # A full SM makes the next launch wait. One with room may be given two blocks of this launch.
     residence = 0.55 if t.resident == 1 else 0.2 * turns * steps * busy
     joining = 0.24 * (cluster > t.split) + 0.02 * cluster
@@ -147,6 +174,6 @@ def _step_times(t: Tiling, operands: Operands, target: Target) -> tuple[float, f
     in_turn = (
         pieces // t.consumers * (max(2 * width, 40 + width) + promotes * (270 + width / 2) / (1 + t.paired))
     )
-    return busy / _CLOCKS_PER_US, max(
-        max(busy, in_turn) * (1 + 0.6 / in_flight**2) / _CLOCKS_PER_US, 0.3 / in_flight
-    )
+    clocks = max(busy, in_turn) * (1 + 0.6 / in_flight**2)
+    clocks *= 1.08 if promotes and t.consumers == 3 else 1  # measured, against the other tiles
+    return busy / _CLOCKS_PER_US, max(clocks / _CLOCKS_PER_US, 0.3 / in_flight)
