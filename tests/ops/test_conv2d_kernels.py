@@ -62,6 +62,11 @@ TRAPS = {
         Conv(n=1, c=200, h=5, k=72, r=3, s=2, bias=True),
         Conv(n=1, c=520, h=3, k=40, r=1, layout="nchw", bias=True),
     ],
+    "windows that differ between rows and columns": [
+        Conv(n=2, c=72, h=9, w=12, k=40, r=2, rw=3, s=2, sw=1, dw=2, pad=0, padw=3, bias=True),
+        Conv(n=2, c=64, h=7, k=136, r=4, same=True, dtype="fp16", mixed=True),
+        Conv(n=3, c=136, h=10, k=72, r=1, s=2),
+    ],
     "images wider than a tile, and uneven padding": [
         Conv(n=2, c=8, h=5, w=150, k=8, r=3, d=2),
         Conv(n=2, c=8, h=33, w=37, k=8, r=4, g=8, same=True),
@@ -199,8 +204,8 @@ def test_kernels_with_32_bit_offsets_refuse_large_tensors():
         large = dataclasses.replace(small, n=130)
         facts = example_site(large, H100).facts
         assert any("wide=1" in kernel.name for kernel in accepting(large, H100))
-        # `halo` has a 64-bit address for each image.
-        narrow = [k for k in accepting(small, H100) if k.family != "halo" and "wide=1" not in k.name]
+        # `halo` has a 64-bit address for each image, and TMA has them throughout.
+        narrow = [kernel for kernel in accepting(small, H100) if kernel.family not in ("halo", "im2col")]
         assert narrow and all(refusal(kernel, facts) for kernel in narrow)
 
 

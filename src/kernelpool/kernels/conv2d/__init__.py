@@ -22,6 +22,7 @@ FAMILIES = {
     "sliding": HOPPER,
     "dense": HOPPER,
     "pointwise": HOPPER,
+    "im2col": HOPPER,
     "stem": ANY_GPU,
     "depthwise": ANY_GPU,
     "grouped": ANY_GPU,

@@ -28,7 +28,7 @@ def arguments(dtype: str, bias: int, wide: int = 0) -> list[Arg]:
     return tensors + ints(wide=bool(wide), **values)
 
 
-def prefetch_arguments(grid: list[str], ahead: int, tensor: str = "x", name: str = "ahead") -> list[Arg]:
+def prefetch_arguments(grid: Sequence[str], ahead: int, tensor: str = "x", name: str = "ahead") -> list[Arg]:
     """For `fetch_ahead`, in blocks for each SM. With 0, or a tensor that has gaps, nothing is fetched."""
     span, elements = f"{tensor}.span", " * ".join(f"{tensor}.size{axis}" for axis in range(4))
     share = f"cdiv({span}, 16 * ({') * ('.join(grid)})) * 16"

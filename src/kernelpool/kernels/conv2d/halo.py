@@ -135,7 +135,8 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     has_tma = target.arch == "sm_90" and planar in ("", "w")
     tiles = (_fitted(problem, *most) for most in _tiles(problem))
     fitting = [sizes for sizes in tiles if _is_practical(_tile(**shape, **sizes), sizes["warps"], target)]
-    for rank, sizes in enumerate(fitting):
+    # A dense 1x1 filter has no halo, and other families are made for it.
+    for rank, sizes in enumerate(fitting[: 1 if problem.g == 1 and describe.has_one_tap(problem) else None]):
         if has_tma:
             aheads = (0, describe.ALL_AT_ONCE) if rank < 2 else (0,)
             yield from (

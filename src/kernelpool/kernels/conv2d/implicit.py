@@ -1,20 +1,15 @@
 """Implicit GEMM, for any convolution: output pixels by a group's filters, summed over taps and channels."""
 
-import itertools
-import math
-from collections.abc import Iterator
-from typing import NamedTuple
-
 from kernelpool.kernels import HOPPER
-from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, next_pow2
+from kernelpool.kernels.common.describe import ints, launch
 from kernelpool.kernels.common.matmul import cluster_sum
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.implicit_kernel import implicit_gemm
+from kernelpool.kernels.conv2d.implicit_space import space
 from kernelpool.kernels.conv2d.repack import after_repacking
 from kernelpool.manifest import Arg, Manifest
-from kernelpool.ops.schemas.conv2d import Conv
-from kernelpool.ops.schemas.dtypes import HALVES
-from kernelpool.target import Target
+
+__all__ = ["kernel", "space"]
 
 _AREA = "rows.outputs * columns.outputs"
 # What a binary may assume of the filter. Only "pointwise" can read a planar input in vectors.
@@ -76,7 +71,7 @@ def kernel(
     args += describe.prefetch_arguments(grid, 0 if "w" in repack else describe.ALL_AT_ONCE, "w", "w_ahead")
     tile = {"bm": bm, "bn": bn, "bk": bk, "split": split, "planar_x": planar_x, "planar_y": planar_y}
     tile |= {"one_tap": form != "any", "pointwise": is_pointwise, "packed_y": packed_y, "wide": bool(wide)}
-    tile["lanes"] = max(wv, xv)
+    tile |= {"xv": xv, "wv": wv, "yv": yv}
     only = launch(
         implicit_gemm,
         grid,
@@ -100,128 +95,3 @@ def _planes(tensor: str, lanes: int) -> list[str]:
         f"{tensor}.align % {2 * lanes} == 0",
         *(f"{size} % {lanes} == 0" for size in multiples),
     ]
-
-
-class Tile(NamedTuple):
-    bm: int
-    bn: int
-    bk: int
-    warps: int
-    stages: int
-    split: int = 1
-
-
-def space(problem: Conv, target: Target) -> Iterator[Parameters]:
-    if problem.dtype not in HALVES:
-        return
-    for access in _accesses(problem):
-        tiles = _tiles(problem, target, access)
-        # Where another family is made for the problem, this one is only its safety net.
-        for tile in tiles[: None if problem.cg >= 16 else 1]:
-            ahead = 3 if problem.kg > problem.cg and problem.traffic > 16 << 20 else describe.ALL_AT_ONCE
-            for start in describe.launch_classes(problem, target, ahead):
-                yield describe.operand_class(problem) | access | tile._asdict() | start
-
-
-def _accesses(problem: Conv) -> list[Parameters]:
-    """The ways to reach the tensors: as they are, or after repacking those that have no vectors."""
-    planar, wide = describe.planar(problem), describe.is_wide(problem)
-    pixel_lanes = math.gcd(problem.rows.outputs * problem.columns.outputs, describe.WIDEST_VECTOR)
-    channel_lanes = math.gcd(problem.cg, describe.WIDEST_VECTOR)
-    is_pointwise, one_tap = describe.is_pointwise(problem), describe.has_one_tap(problem)
-    output = (
-        {"planar": "y", "yv": pixel_lanes}
-        if "y" in planar
-        else {"planar": "", "yv": describe.output_lanes(problem, problem.kg)}
-    )
-    direct = output | {"xv": describe.input_lanes(problem, problem.cg), "wide": wide}
-    direct["wv"] = 1 if "w" in planar else channel_lanes
-    direct["form"] = "pointwise" if is_pointwise and not problem.sliced else "one_tap" if one_tap else "any"
-    if direct["form"] == "one_tap" and direct["xv"] == 8:
-        direct["form"] = "any"
-    if problem.layout == "nchw" and one_tap:
-        direct |= {
-            "planar": f"x{output['planar']}",
-            "xv": pixel_lanes if direct["form"] == "pointwise" else 1,
-        }
-    repack = "xw" if channel_lanes < 8 else planar.removesuffix("y")
-    if not repack or wide or problem.cg < 8:
-        is_narrow = problem.k * problem.terms <= 64 << 10 and problem.pixels >= 64 * 132 and direct["wv"] == 8
-        return [direct, direct | {"wv": 4}] if is_narrow and problem.layout == "nhwc" else [direct]
-    repacked = output | {"repack": repack, "form": "pointwise" if is_pointwise else "any"}
-    if not one_tap:
-        return [repacked]
-    return [direct] if min(direct["xv"], direct["wv"]) >= 4 else [direct, repacked]
-
-
-def _tiles(problem: Conv, target: Target, access: Parameters) -> list[Tile]:
-    lanes = min(access.get("xv", 8), access.get("wv", 8))
-    widest = max(next_pow2(problem.kg), 16)
-    deepest = max(next_pow2(problem.terms), 16)
-    if target.arch != "sm_90":
-        if lanes < 4:  # each element has an address of its own, in registers
-            return [Tile(64, min(widest, 64), min(deepest, 32), 4, 2)]
-        bk = min(deepest, 32 if target.shared_bytes < 128 << 10 else 64)
-        shapes = dict.fromkeys(
-            (bm, min(bn, widest)) for bm, bn in ((128, 128), (128, 64), (64, 64), (64, 32))
-        )
-        tiles = [Tile(bm, bn, bk, 8 if bm * bn > 128 * 64 else 4, 2) for bm, bn in shapes]
-        return sorted(tiles, key=lambda tile: _loads(problem, target, tile))
-    found = []
-    if lanes < 4:
-        shapes = [
-            (64, 64, 32, 4, 4),
-            (64, 64, 128, 8, 3),
-            (64, 128, 64, 8, 3),
-            (128, 64, 64, 8, 3),
-            (128, 128, 32, 8, 3),
-            (32, 64, 128, 4, 3) if "y" in access["planar"] else (64, 32, 64, 4, 3),
-        ]
-    else:
-        shapes = [
-            (64, 64, 64, 4, 4),
-            (64, 64, 128, 4, 4),
-            (128, 64, 64, 4, 3),
-            (64, 128, 64, 4, 4),
-            (128, 128, 64, 8, 3),
-            (128, 128, 64, 8, 5),
-            (128, 128, 32, 4, 4),
-            (128, 256, 64, 8, 4),
-        ]
-        if problem.terms <= 256 and problem.pixels >= 64 * 132:
-            shapes += [(256, 64, 32, 8, 3), (128, 64, 128, 4, 3), (128, 64, 32, 4, 3)]
-    for (bm, bn, bk, warps, stages), split in itertools.product(shapes, (1, 2, 4, 8)):
-        bn, bk = min(bn, max(widest, 32)), min(bk, max(deepest, 32))
-        steps, blocks = (
-            cdiv(problem.terms, bk * split),
-            cdiv(problem.pixels, bm) * cdiv(problem.kg, bn) * problem.g,
-        )
-        if split > 1 and (
-            blocks * split > 2 * target.cus
-            or problem.terms < bk * split
-            or stages == 5
-            or bn > 128
-            or (bk == 32)
-        ):
-            continue
-        if split in (2, 4) and blocks * split * 4 <= target.cus and problem.terms >= 2 * bk * split:
-            continue
-        if (bm * bn > 128 * 64 and blocks * split < target.cus // 3) or (bn == 256 and problem.terms < 512):
-            continue
-        if bm * bn <= 64 * 64 and bk == 128 and blocks > 4 * target.cus and steps > 1:
-            continue
-        stages = min(steps + 1, min(stages, 3) if bk == 128 and blocks * split > target.cus else stages)
-        found.append(Tile(bm, bn, bk, 4 if bm * bn <= 64 * 32 else warps, stages, split))
-    return sorted(dict.fromkeys(found), key=lambda tile: _loads(problem, target, tile))[
-        : 6 if access.get("repack") and access["form"] != "any" else 9
-    ]
-
-
-def _loads(problem: Conv, target: Target, tile: Tile) -> int:
-    """What the busiest CU loads."""
-    blocks = cdiv(problem.pixels, tile.bm) * cdiv(problem.kg, tile.bn) * problem.g * tile.split
-    return (
-        cdiv(blocks, target.cus)
-        * (tile.bm + tile.bn)
-        * (cdiv(problem.terms, tile.bk * tile.split) * tile.bk + 192 * (tile.split > 1))
-    )

@@ -39,7 +39,7 @@ def implicit_gemm(
     group = block % across_all // across_group
     first_pixel, first_filter = block // across_all * tile.bm, block % across_group * tile.bn
 
-    # Triton gives adjacent threads the last axis, so pixels take it wherever they are adjacent in memory.
+    # Pixels take the last axis wherever they are adjacent in memory.
     pixel = _along(first_pixel, tile.bm, tile.planar_x)
     if tile.pointwise:
         corner = _packed_offset(pixel, xs, area, tile.planar_x)
@@ -49,7 +49,7 @@ def implicit_gemm(
         corner = offset(xs, image, top, left)
     corner += group * sizes.cg * xs.c
     member = _along(first_filter, tile.bn, False)
-    filters = w + (group * sizes.kg + member) * ws.k
+    filters = (group * sizes.kg + member) * ws.k
     terms = rows.taps * columns.taps * sizes.cg
     share = tl.cdiv(terms, tile.bk * tile.split) * tile.bk
     wait_for_inputs(DEPENDENT)
@@ -77,9 +77,9 @@ def implicit_gemm(
             # One comparison, since the compiler packs and unpacks several. No margin may be negative.
             margins = (sizes.pixels - 1 - pixel) | (rows.taps - 1 - down)
             is_read = (margins | _margins(top, below, rows) | _margins(left, beside, columns)) >= 0
-        values = tl.load(x + (corner + in_x), is_read, other=0.0)
+        values = _load(x, corner + in_x, is_read, tile.xv)
         values = values if tile.planar_x == tile.planar_y else values.T
-        weights = tl.load(filters + in_w, (member < sizes.kg) & (term < terms), other=0.0)
+        weights = _load(w, filters + in_w, (member < sizes.kg) & (term < terms), tile.wv)
         sums = tl.dot(weights, values, sums) if tile.planar_y else tl.dot(values, weights.T, sums)
 
     if tile.split > 1:
@@ -92,7 +92,20 @@ def implicit_gemm(
         image, row, column = locate(written_pixel, rows, columns)
         written = offset(ys, image, row, column)
     is_written = (written_pixel < sizes.pixels) & (written_member < sizes.kg)
-    tl.store(out + (written + channel * ys.c), sums.to(out.dtype.element_ty), is_written)
+    at, rounded = written + channel * ys.c, sums.to(out.dtype.element_ty)
+    tl.store(out + _in_order(at, tile.yv), _in_order(rounded, tile.yv), _in_order(is_written, tile.yv))
+
+
+@triton.jit
+def _in_order(values: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """So that adjacent threads take the last axis. Without vectors, Triton 3.6 would give them the first."""
+    return values.reshape(values.numel) if LANES == 1 else values
+
+
+@triton.jit
+def _load(tensor: tl.tensor, at: tl.tensor, is_read: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    values = tl.load(tensor + _in_order(at, LANES), _in_order(is_read, LANES), other=0.0)
+    return values.reshape(at.shape) if LANES == 1 else values
 
 
 @triton.jit
@@ -112,9 +125,9 @@ def _quotient(number: tl.tensor, divisor: tl.tensor, reciprocal: tl.tensor, tile
         return number // divisor
     else:
         # Not the upper half of a 64-bit product, which the ptxas of Triton 3.6 reassociates wrongly.
-        return tl.max_constancy(tl.umulhi((2 * number).to(tl.uint32), reciprocal), (1, tile.lanes)).to(
-            tl.int32
-        )
+        return tl.max_constancy(
+            tl.umulhi((2 * number).to(tl.uint32), reciprocal), (1, max(tile.xv, tile.wv))
+        ).to(tl.int32)
 
 
 @triton.jit

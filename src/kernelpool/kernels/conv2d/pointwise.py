@@ -45,8 +45,6 @@ def kernel(dtype: str, bias: int = 0, strided: int = 0, **tiling: int) -> Manife
     requires = [describe.packed_pixels("out")]
     if strided:
         requires += [*describe.ONE_TAP, "n == 1 or x.stride0 == rows.outputs * rows.stride * x.stride1"]
-        requires += ["min(x.stride1, x.stride2) > 0"]
-        gemm = dataclasses.replace(gemm, requires=tuple(c for c in gemm.requires if not c.startswith("min(")))
     else:
         requires += [*describe.POINTWISE, describe.packed_pixels("x")]
     requires += ["g == 1"] if bias or strided else []  # a batched GEMM has one bias for all

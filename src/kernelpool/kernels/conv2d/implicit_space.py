@@ -1,0 +1,148 @@
+"""Which implicit GEMMs are worth racing: each way to reach the tensors, with the tiles that promise most."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
+from kernelpool.kernels.conv2d import describe
+from kernelpool.ops.schemas.conv2d import Conv
+from kernelpool.ops.schemas.dtypes import HALVES
+from kernelpool.target import Target
+
+_RACED = 7
+_CLUSTERED_SMS = 120  # of an H100, in clusters of 4 or 8
+
+
+@dataclass(frozen=True)
+class Tile:
+    bm: int
+    bn: int
+    bk: int
+    warps: int
+    stages: int
+    split: int = 1
+
+
+@dataclass(frozen=True)
+class Access:
+    """The kernel's parameters that say how it reaches the tensors."""
+
+    form: str
+    planar: str
+    xv: int
+    wv: int
+    yv: int
+    repack: str = ""
+
+    @property
+    def has_vectors(self) -> bool:
+        """Otherwise loads pass through registers, and do not overlap the products."""
+        return min(self.xv, self.wv) >= 4
+
+
+_HOPPER_TILES = (
+    *(Tile(64, 64, 64, 4, 4, split) for split in (1, 2, 4, 8)),
+    Tile(64, 128, 64, 4, 4),
+    Tile(128, 64, 64, 4, 3),
+    Tile(128, 64, 32, 4, 3),
+    Tile(128, 128, 64, 8, 3),
+    Tile(128, 128, 32, 4, 4),
+)
+_HOPPER_TILES_WITHOUT_VECTORS = (
+    *(Tile(64, 64, 64, 4, 3, split) for split in (1, 2, 4, 8)),
+    Tile(64, 64, 32, 4, 4),
+    Tile(32, 64, 128, 4, 3),
+    Tile(64, 128, 64, 8, 3),
+    Tile(64, 128, 32, 4, 3),
+    Tile(128, 64, 64, 8, 3),
+)
+_PORTABLE_TILES = (
+    Tile(128, 128, 64, 8, 2),
+    Tile(128, 64, 64, 4, 2),
+    Tile(64, 64, 64, 4, 2),
+    Tile(64, 32, 64, 4, 2),
+)
+
+
+def space(problem: Conv, target: Target) -> Iterator[Parameters]:
+    if problem.dtype not in HALVES:
+        return
+    common = describe.operand_class(problem) | {"wide": describe.is_wide(problem)}
+    writes_most = problem.kg > problem.cg and problem.traffic > 16 << 20
+    (start,) = describe.launch_classes(problem, target, 3 if writes_most else describe.ALL_AT_ONCE)
+    for access in _accesses(problem, target):
+        tiles = sorted(_tiles(problem, target, access), key=lambda tile: _score(problem, target, tile))
+        # Where another family is made for the problem, this one is only its safety net.
+        for tile in tiles[: _RACED if problem.cg >= 16 else 1]:
+            yield common | vars(access) | vars(tile) | start
+
+
+def _accesses(problem: Conv, target: Target) -> list[Access]:
+    direct = _direct(problem)
+    repack = "xw" if problem.cg % 8 else describe.planar(problem).removesuffix("y")
+    if not repack:
+        # Every block reads the same few weights. Narrower copies stay in L1, which spares those lines of L2.
+        are_few = problem.terms <= 56 or (problem.terms % 16 and problem.terms <= 128)
+        is_crowded = are_few and target.arch == "sm_90" and problem.pixels >= 64 * target.cus
+        return [dataclasses.replace(direct, wv=4) if is_crowded else direct]
+    if problem.cg < 8 or describe.is_wide(problem) or direct.has_vectors:
+        return [direct]
+    form = "pointwise" if describe.is_pointwise(problem) else "any"
+    repacked = Access(form, direct.planar.removeprefix("x"), 8, 8, direct.yv, repack)
+    return [direct, repacked] if describe.has_one_tap(problem) else [repacked]
+
+
+def _direct(problem: Conv) -> Access:
+    planar, xv = describe.planar(problem), describe.input_lanes(problem, problem.cg)
+    pixel_lanes = math.gcd(problem.rows.outputs * problem.columns.outputs, describe.WIDEST_VECTOR)
+    wv = 1 if "w" in planar else math.gcd(problem.cg, describe.WIDEST_VECTOR)
+    yv = pixel_lanes if "y" in planar else describe.output_lanes(problem, problem.kg)
+    planar_y = "y" if "y" in planar else ""
+    if describe.is_pointwise(problem) and not problem.sliced:
+        if problem.layout == "nchw":
+            return Access("pointwise", f"x{planar_y}", pixel_lanes, wv, yv)
+        return Access("pointwise", planar_y, xv, wv, yv)
+    if describe.has_one_tap(problem) and problem.layout == "nchw":
+        return Access("one_tap", f"x{planar_y}", 1, wv, yv)
+    return Access("any", planar_y, xv, wv, yv)
+
+
+def _tiles(problem: Conv, target: Target, access: Access) -> list[Tile]:
+    if target.arch == "sm_90":
+        tiles, least, deepest = (
+            _HOPPER_TILES if access.has_vectors else _HOPPER_TILES_WITHOUT_VECTORS,
+            32,
+            128,
+        )
+    elif access.has_vectors:
+        tiles, least, deepest = _PORTABLE_TILES, 16, 32 if target.shared_bytes < 128 << 10 else 64
+    else:  # each element has an address of its own, in registers
+        tiles, least, deepest = (Tile(64, 64, 32, 4, 2),), 16, 32
+    fitted = []
+    for tile in tiles:
+        bn = min(tile.bn, max(next_pow2(problem.kg), least))
+        bk = min(tile.bk, max(next_pow2(problem.terms), least), deepest)
+        warps = tile.warps if bn == tile.bn else 4
+        stages = min(tile.stages, cdiv(problem.terms, bk * tile.split) + 1)
+        tile = Tile(tile.bm, bn, bk, warps, stages, tile.split)
+        has_room = _blocks(problem, tile) <= 3 * target.cus and problem.terms >= bk * tile.split
+        fitted += [tile] if tile.split == 1 or has_room else []
+    return list(dict.fromkeys(fitted))
+
+
+def _blocks(problem: Conv, tile: Tile) -> int:
+    return cdiv(problem.pixels, tile.bm) * cdiv(problem.kg, tile.bn) * problem.g * tile.split
+
+
+def _score(problem: Conv, target: Target, tile: Tile) -> float:
+    """For ranking tiles, fitted to an H100's microseconds. It is never shown as a time."""
+    steps, outputs = cdiv(problem.terms, tile.bk * tile.split), tile.bm * tile.bn
+    loaded = (tile.bm + tile.bn) * tile.bk
+    turns = cdiv(_blocks(problem, tile), target.cus if tile.split < 4 else _CLUSTERED_SMS)
+    shared = 2 * tile.stages * loaded + 4 * outputs * (tile.split > 1) + 1024
+    resident = max(min(target.shared_bytes // shared, (64 << 10) // (2048 * tile.warps + outputs)), 1)
+    moving = turns * (2.6e-5 * steps * loaded + 1.15e-4 * outputs + 0.18)
+    waiting = cdiv(turns, resident) * 0.176 * steps
+    return math.hypot(moving, waiting) + 1.9 * (tile.split > 1)
