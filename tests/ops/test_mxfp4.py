@@ -1,12 +1,17 @@
 """The two MXFP4 GEMMs, against ml_dtypes' own e2m1 and e8m0."""
 
+import re
+import subprocess
+
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import triton
 
 import kernelpool as kp
 from kernelpool.build import build
+from kernelpool.errors import ManifestError
 from kernelpool.problem import parse_problem
 from kernelpool.runtime import catalogue
 from kernelpool.runtime.choose import why_not
@@ -101,6 +106,41 @@ def test_the_tiles_of_x_start_hoppers_shared_memory(tiling):
     t = {"parts": 1} | {name: int(value) for name, value in (pair.split("=") for pair in tiling.split(":"))}
     of_triton = build(manifest, "sm_90").manifest.launches[0].shared - manifest.launches[0].shared
     assert of_triton == 2 * t["stages"] * t["parts"] * t["bm"] * t["bk"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a16w4.persistent:bm=256:bn=128:share=2",
+        "a16w4.persistent:x=fp16:out=fp16:bm=192:bn=192:split=3",
+        "a4w4.persistent:x=mxfp4:bm=128:bn=192:swap=1",
+    ],
+)
+def test_the_compiler_keeps_what_the_persistent_kernel_relies_on(name, tmp_path):
+    manifest = catalogue.find(name)
+    (binary := tmp_path / "kernel.cubin").write_bytes(build(manifest, "sm_90").images[-1])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary]
+    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
+    # With fewer registers than it shares out, a block would wait for them for ever.
+    assert registers == manifest.launches[-1].source.options["maxnreg"] and stack <= 64
+    products = re.findall(r"HGMMA.*", listing)
+    assert 2 * sum("gsb0" in product for product in products) == len(products) > 0, "they are serialised"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "a16w4.persistent:bm=208:bn=192",
+        "a16w4.persistent:bm=144:bn=128:split=2",
+        "a16w4.persistent:bm=128:bn=128:swap=1",
+        "a4w4.persistent:x=mxfp4:out=fp32:bm=128:bn=128",
+        "a16w4.hopper:bm=8:bn=64:bk=256:stages=4:repair=1:layout=paired",
+    ],
+)
+def test_a_tiling_that_would_be_wrong_is_no_kernel(name):
+    with pytest.raises(ManifestError, match="there is no kernel"):
+        catalogue.find(name)
 
 
 def forced(family):

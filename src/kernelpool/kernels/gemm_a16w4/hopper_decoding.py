@@ -63,7 +63,10 @@ def decode_rows(
             data, scales = data + data_stride, scales + scale_stride0
     for index in gl.static_range(_ROWS):
         codes, scale = loaded[index]
-        args = to + index * 32 * groups.to(gl.int64), (group < groups) & (first_row + index < rows)
+        args: gl.tuple = (
+            to + index * 32 * groups.to(gl.int64),
+            (group < groups) & (first_row + index < rows),
+        )
         for pair in gl.static_range(4):
             spread = (codes[pair] & 0x000F000F) * 0x1040 & -0x7E3F7E40  # the bits 0x81C081C0
             args += (mxfp4_ptx.times(mxfp4_ptx.lift(spread), mxfp4_ptx.factors_of(scale)),)
