@@ -97,6 +97,7 @@ def test_schemes(run, scheme):
         "d=64 i=48 top=2 q=int8 sliced=1",
         "d=96 i=160 top=2 q=mxfp4",
         "d=320 i=192 top=9",
+        "d=336 i=208 top=2 q=fp8",
         "d=160 i=96 top=2 q=fp8 scale=block w1_layout=shuffled w2_layout=shuffled",
     ],
 )

@@ -1,3 +1,4 @@
+import math
 import re
 import subprocess
 
@@ -9,6 +10,7 @@ from kernelpool.build import build
 from kernelpool.kernels.common.hopper.geometry import Tiling, geometry_of
 from kernelpool.kernels.common.hopper.manifest import manifest
 from kernelpool.kernels.common.matmul.manifest import Operands
+from kernelpool.manifest.expression import evaluate
 from kernelpool.manifest.matcher import refusal
 from kernelpool.problem import parse_problem
 from kernelpool.runtime import catalogue
@@ -49,25 +51,51 @@ def test_every_path_passes_the_gate(op, sizes, tiling):
     Gate(problem, best_devices()[0]).check(kernel)
 
 
+def compiled(kernel, folder):
+    """Each launch that multiplies, as described and as built, once it has passed the checks on any such."""
+    built = build(kernel, "sm_90")
+    for described, launch, image in zip(kernel.launches, built.manifest.launches, built.images, strict=True):
+        if not launch.source.entry.startswith("hopper"):
+            continue
+        (binary := folder / "kernel.cubin").write_bytes(image)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
+        # With fewer registers than it shares out, a block would wait for them for ever.
+        assert registers == described.source.options["maxnreg"] and stack <= 64
+        products = re.findall(r".GMMA.*", listing)
+        assert 4 * sum("gsb0" in product for product in products) == len(products), "ptxas serialised them"
+        yield described, launch
+
+
 @pytest.mark.parametrize(("op", "sizes", "tiling"), CASES)
 def test_the_compiler_keeps_what_the_kernel_relies_on(op, sizes, tiling, tmp_path):
-    kernel = case(op, sizes, tiling)[1]
-    built = build(kernel, "sm_90")
-    (binary := tmp_path / "kernel.cubin").write_bytes(built.images[0])
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", listing).groups())
-    described, launch = kernel.launches[0], built.manifest.launches[0]
-    # With fewer registers than it shares out, a block would wait for them for ever.
-    assert registers == described.source.options["maxnreg"] and stack <= 64
+    ((described, launch),) = compiled(case(op, sizes, tiling)[1], tmp_path)
     assert launch.block == (128 * (tiling.consumers + 1),)
     assert (launch.shared + 1024) * tiling.resident <= 228 * 1024
     # Nothing that Triton adds is large enough to come before the arena, which is aligned to 1 KiB.
     assert (launch.shared - described.shared) % 1024 <= 256
-    products = re.findall(r".GMMA.*", listing)
-    assert 4 * sum("gsb0" in product for product in products) == len(products), (
-        "ptxas serialised the products"
+
+
+@pytest.mark.parametrize("sizes", ["t=1100 q=int8 act=gelu gated=0", "t=500 q=fp8 scale=block"])
+def test_the_experts_kernel_with_a_tail_fits_the_chip(sizes, tmp_path):
+    kernel = next(catalogue.members("hopper", parse_problem("moe", f"d=512 i=256 e=64 top=8 {sizes}"), H100))
+    first, second = (launch for _, launch in compiled(kernel, tmp_path))
+    assert ":tail=" in kernel.name and max(first.shared, second.shared) <= H100.shared_bytes
+
+
+@pytest.mark.parametrize(("op", "sizes"), [("blockscale", "m=20480 n=512"), ("a8w8", "m=2100 n=4096 q=int8")])
+def test_halves_fill_the_last_round_and_cover_every_tile(op, sizes):
+    problem = parse_problem(op, f"k=7168 {sizes}")
+    (launch,) = next(k for k in catalogue.members("hopper", problem, H100) if ":halves=1" in k.name).launches
+    facts = example_site(problem, H100).facts
+    given = {arg.name: evaluate(arg.value, facts) for arg in launch.args if arg.type == "i32"}
+    clusters, halves = (
+        evaluate(launch.grid[0], facts) // math.prod(launch.cluster),
+        given["tiles"] - given["whole"],
     )
+    assert given["whole"] % clusters == 0 and 0 < halves <= clusters
+    assert given["whole"] + halves / 2 == given["tiles_m"] * given["tiles_n"]
 
 
 @pytest.mark.parametrize("m", [1, 9, 100, 257, 5000])
@@ -91,6 +119,7 @@ def test_a_cluster_is_refused_where_a_part_would_have_no_step():
     [
         Tiling(96, 128),
         Tiling(64, 256),
+        Tiling(128, 128, 2, buffers=2, halves=1),
         Tiling(64, 64, split=2, buffers=1),
         Tiling(64, 64, share_x=2, share_w=2),
     ],

@@ -8,7 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from kernelpool.kernels.common.hopper import ptx, schedule
 from kernelpool.kernels.common.hopper.consumers import consume
 from kernelpool.kernels.common.hopper.epilogue import Output
-from kernelpool.kernels.common.hopper.kernel import _geometry, _registers, _warps
+from kernelpool.kernels.common.hopper.kernel import allocate, parse_geometry, worker_registers, worker_warps
 from kernelpool.kernels.common.hopper.producers import Scales, load_factors
 from kernelpool.kernels.common.hopper.ring import (
     ROW_BYTES,
@@ -16,8 +16,6 @@ from kernelpool.kernels.common.hopper.ring import (
     advance,
     await_room,
     full,
-    matrices,
-    new_ring,
     start,
 )
 from kernelpool.kernels.common.hopper.schedule import Sizes
@@ -45,16 +43,10 @@ def im2col_gemm(
     DEPENDENT: gl.constexpr,
     bias: gl.tensor = 0,
 ) -> None:
-    G: gl.constexpr = _geometry(GEOMETRY)
-    DTYPE: gl.constexpr = w_map.dtype
-    MATES: gl.constexpr = schedule.mates(G)
+    G: gl.constexpr = parse_geometry(GEOMETRY)
     fetch_ahead(w, w_ahead, DEPENDENT)
     fetch_ahead(x, ahead, DEPENDENT)
-    ring = new_ring(
-        DTYPE, DTYPE, G.width, G.bk, G.stages, G.consumers * G.waves, MATES, MATES * G.split, G.arena_bytes
-    )
-    BOX: gl.constexpr = out_map.block_shape
-    staging = matrices(DTYPE, G.consumers * G.buffers, BOX[1], BOX[2]) if G.buffers else ()
+    ring, staging = allocate(w_map.dtype, out_map, G)
     output = Output(out_map, staging, out, 0, out_stride1)
     schedule.init_barriers(G)
     gl.warp_specialize(
@@ -66,8 +58,8 @@ def im2col_gemm(
             (consume, (sizes, ring, output, 1, G)),
             (consume, (sizes, ring, output, 2, G)),
         ][: 3 + G.consumers],
-        _warps(G),
-        _registers(G),
+        worker_warps(G),
+        worker_registers(G),
     )
 
 
@@ -161,4 +153,4 @@ def _count(
 def _load_text(blocks: int) -> str:
     modifier, mask = (".multicast::cluster", ", $10") if blocks > 1 else ("", "")
     copy = f"cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes{modifier}"
-    return ptx._once(f"{copy} [$1], [$2, {{$4, $5, $6, $7}}], [$3], {{$8, $9}}{mask};")
+    return ptx.elected(f"{copy} [$1], [$2, {{$4, $5, $6, $7}}], [$3], {{$8, $9}}{mask};")

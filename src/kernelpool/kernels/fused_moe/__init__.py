@@ -5,6 +5,8 @@
 | `few`, `tiled`, `hopper`, `eager` | The families. |
 | `kind`, `stages` | What a binary bakes in, and the launches that the families share. |
 | `routing`, `prepare`, `*_projection`, `hopper_*`, `epilogue`, `combine` | Device code. |
+
+The walks along K are the dense GEMMs' own: `common/matmul/loop.py` and `common/hopper/loops.py`.
 """
 
 from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU, HOPPER

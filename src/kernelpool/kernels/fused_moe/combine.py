@@ -93,14 +93,8 @@ def _prefetch_pairs(tables: tl.tuple, first: tl.tensor, pairs: tl.tensor) -> Non
     """With one block on the SM, nothing else would hide the wait for the next unit's places."""
     some = tl.minimum(first + tl.arange(0, 128), pairs - 1)
     text: tl.constexpr = "prefetch.global.L1 [$1]; prefetch.global.L1 [$2];"
-    tl.inline_asm_elementwise(
-        text,
-        "=r,l,l",
-        [(tables.places + some).to(tl.int64), (tables.shares + some).to(tl.int64)],
-        tl.int32,
-        False,
-        1,
-    )
+    addresses = [(tables.places + some).to(tl.int64), (tables.shares + some).to(tl.int64)]
+    tl.inline_asm_elementwise(text, "=r,l,l", addresses, tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

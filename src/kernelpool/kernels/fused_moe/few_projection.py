@@ -87,9 +87,8 @@ def second_projection(
         weights = 1.0 if routing is None else epilogue.load_float(routing, pairs, slots < top)
         factors = epilogue.pair_factors(scales, None, pairs, pairs, expert >= 0, SCALING)
         terms = epilogue.row_terms(scales, bias, tl.maximum(expert, 0), w_rows, SCALING)
-        values = epilogue.finish(
-            _sums(a, w, scales, k, pairs, expert, w_rows, BK, Q, SHUFFLE, SCALING), factors, terms
-        )
+        sums = _sums(a, w, scales, k, pairs, expert, w_rows, BK, Q, SHUFFLE, SCALING)
+        values = epilogue.finish(sums, factors, terms)
         total += tl.sum(tl.where(expert >= 0, values * weights, 0.0), 0)
     tl.store(out.at + token * out.step0 + columns * out.step1, total, columns < n)
 
@@ -124,20 +123,13 @@ def _sums(
             factors = tl.load(epilogue.group_scales(scales, expert, w_rows, groups, SCALING), live, other=0)
         if SCALING == "mx":
             stored = start // 2 + tl.arange(0, BK // 2)[None, None, :]
-            data = tl.load(
-                right + tile_offsets(w_rows, stored, w.row, w.column, SHUFFLE),
-                (expert >= 0) & (stored < k // 32 * 16),
-                other=0,
-            )
-            weights = mxfp4.decode(data.reshape(P * R, BK // 2), factors.reshape(P * R, BK // 32)).reshape(
-                P, R, BK
-            )
+            offsets = tile_offsets(w_rows, stored, w.row, w.column, SHUFFLE)
+            data = tl.load(right + offsets, (expert >= 0) & (stored < k // 32 * 16), other=0)
+            weights = mxfp4.decode(data.reshape(P * R, BK // 2), factors.reshape(P * R, BK // 32))
+            weights = weights.reshape(P, R, BK)
         else:
-            weights = tl.load(
-                right + tile_offsets(w_rows, depth, w.row, w.column, SHUFFLE),
-                (expert >= 0) & (depth < k),
-                other=0.0,
-            )
+            offsets = tile_offsets(w_rows, depth, w.row, w.column, SHUFFLE)
+            weights = tl.load(right + offsets, (expert >= 0) & (depth < k), other=0.0)
         products = fp8.operand(x, Q).to(sums.dtype) * fp8.operand(weights, Q).to(sums.dtype)
         if SCALING == "block":
             factors *= tl.load(scales.a + rows * tl.cdiv(k, GROUP) + groups, live, other=0)

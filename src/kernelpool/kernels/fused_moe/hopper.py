@@ -1,8 +1,10 @@
 """Sort, two persistent Hopper GEMMs and a sum, for weights that are packed along K."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, ints, launch, members, next_pow2
+from kernelpool.kernels.common.hopper.geometry import ROW_BYTES
 from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
 from kernelpool.kernels.fused_moe.hopper_projection import hopper_projection
 from kernelpool.kernels.fused_moe.hopper_ring import CONSUMERS, FIRST_SLAB_SCALE, LOADERS, SLAB
@@ -15,10 +17,9 @@ from kernelpool.ops.schemas.fused_moe import Moe
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target, shared_limit
 
-_ROW_BYTES = 128  # of the weights' K in each step
-_SLAB_ROWS = CONSUMERS.value * SLAB.value  # when each consumer has one slab
+_LANE_REGISTERS = 512  # an SM's, for each thread of a warpgroup
 _AHEAD_BYTES = 128 << 10  # of weights that a block prefetches before it waits
-_SPARE_BYTES = 10 << 10  # of shared memory: the barriers, and Triton's for transposing
+_SPARE_BYTES = 10 << 10  # of shared memory: the barriers, block scales, and Triton's for transposing
 _KEPT_BYTES = 32 << 20  # about what stays in L2 between two launches
 
 
@@ -39,70 +40,113 @@ def kernel(
     Weights that are read once leave L2 first, though w2 only with `once2`. With `band`, `blocks` on each SM
     sum beside the second projection, that many MiB of its output at a time. `discard` then drops that output.
     """
-    parsed, bn2 = Kind.parse(kind), slabs2 * _SLAB_ROWS
-    strips = f"max({band << 20} // ({2 * bn2} * {PAIRS}), cdiv(d, {bn2 * MOST_BANDS.value}), 1)"
-    banding = [Arg("done", "*int32", "done"), *ints(strips=strips, width=f"{bn2} * {strips}")]
-    bands = members("bands", banding) if band else []
+    parsed = Kind.parse(kind)
+    first = _Tile(parsed, head, tail, slabs1, has_erf=parsed.act == "gelu")
+    second = _Tile(parsed, head, tail, slabs2)
+    bands = _bands(band, second.rows) if band else []
 
     def project(projection: Projection, args: list[Arg]) -> Launch:
         if projection.is_first:
-            return _launch(projection, args, head, tail, slabs1, once=1)
-        return _launch(projection, [*args, *bands], head, tail, slabs2, once2)
+            return _launch(projection, args, first, once=1)
+        return _launch(projection, [*args, *bands], second, once2)
 
-    bk = int(_ROW_BYTES / parsed.w_bytes)
-    requires = [f"d % {bk} == 0", f"i % {bk} == 0"] * parsed.block
-    # TMA gives zeros beyond a row, but an interleaved gate row is followed by whatever pads it.
-    requires += [f"d % {bk} == 0"] * (parsed.interleaved and not parsed.reordered)
-    requires += ["x.span < 1 << 31", f"max(t * (d + 256), {PAIRS} * (i + 256)) < 1 << 31"]
-    requires += [f"{w}.stride0 >= {w}.size1 * {w}.stride1 and {w}.stride1 >= {w}.size2" for w in ("w1", "w2")]
-    requires += ["not interleaved", f"{slabs1} == 2"] * parsed.block  # so that a slab has one scale
-    requires += [f"{head + tail} <= {FIRST_SLAB_SCALE.value}"] * parsed.block
-    requires += [f"d % {bn2} == 0"] * bool(band)
-    free = 512 - 3 * _registers(parsed, head, tail, slabs2)[1]
-    registers = min(free // blocks // 8 * 8, 96)
+    spare = _LANE_REGISTERS - (CONSUMERS.value + 1) * second.mean_registers
+    registers = min(spare // blocks // 8 * 8, 96)
     total = summing(parsed, slots, bands, blocks=blocks, registers=registers, discard=bool(discard))
-    return sorted_manifest(parsed, head + tail, project, total, requires)
+    requires = _conditions(parsed, first) + [f"d % {second.rows} == 0"] * bool(band)
+    return sorted_manifest(parsed, first.pairs, project, total, requires)
 
 
-def _launch(projection: Projection, args: list[Arg], head: int, tail: int, slabs: int, once: int) -> Launch:
-    kind, w, bn = projection.kind, projection.w, slabs * _SLAB_ROWS
+@dataclass(frozen=True)
+class _Tile:
+    kind: Kind
+    head: int
+    tail: int
+    slabs: int
+    has_erf: bool = False  # in its epilogue, which then needs many more registers
+
+    @property
+    def pairs(self) -> int:
+        return self.head + self.tail
+
+    @property
+    def rows(self) -> int:
+        """Of the weights."""
+        return self.slabs * CONSUMERS.value * SLAB.value
+
+    @property
+    def stages(self) -> int:
+        wider = int(DTYPE_BYTES[self.kind.a_dtype] / self.kind.w_bytes)
+        stage_bytes = (self.rows + self.pairs * wider) * ROW_BYTES
+        return min((shared_limit("sm_90") - _SPARE_BYTES) // stage_bytes, 8)
+
+    @property
+    def consumer_registers(self) -> int:
+        """They are few, so that the next launch can start beside this one."""
+        if self.kind.reordered:
+            return 216
+        vectors = self.slabs + (self.kind.q == "fp8") + self.kind.block  # sums, a step's product, its scales
+        least = 120 if self.head == 128 else 96  # ptxas wants room for one wgmma within the mean, too
+        return 232 if self.has_erf else min(max(8 * cdiv(vectors * self.pairs // 2 + 40, 8), least), 232)
+
+    @property
+    def mean_registers(self) -> int:
+        """Over the three warpgroups. The loader has what the consumers leave."""
+        return min(8 * cdiv(2 * self.consumer_registers + 56, 24), 168)
+
+
+def _bands(mib: int, rows: int) -> list[Arg]:
+    """See `combine`. A strip of so many weight rows gives two bytes for each row and pair."""
+    strips = f"max({mib << 20} // ({2 * rows} * {PAIRS}), cdiv(d, {rows * MOST_BANDS.value}), 1)"
+    return members("bands", [Arg("done", "*int32", "done"), *ints(strips=strips, width=f"{rows} * {strips}")])
+
+
+def _conditions(kind: Kind, first: _Tile) -> list[str]:
+    found = ["x.span < 1 << 31", f"max(t * (d + 256), {PAIRS} * (i + 256)) < 1 << 31"]
+    found += [f"{w}.stride0 >= {w}.size1 * {w}.stride1 and {w}.stride1 >= {w}.size2" for w in ("w1", "w2")]
+    if kind.block:  # a slab has one scale, and a pair has a loader for its own
+        found += ["d % 128 == 0", "i % 128 == 0", "not interleaved", f"{first.slabs} == 2"]
+        found += [f"{first.pairs} <= {FIRST_SLAB_SCALE.value}"]
+    if kind.interleaved and not kind.reordered:  # TMA would read on into whatever pads a gate row
+        found += [f"d % {int(ROW_BYTES / kind.w_bytes)} == 0"]
+    return found
+
+
+def _launch(projection: Projection, args: list[Arg], tile: _Tile, once: int) -> Launch:
+    boxes, w_row = _weights_map(projection, tile)
+    worth_prefetching = projection.pick(f"2 * {LISTED}", "128")  # the first guesses that no expert is idle
+    loads = ints(
+        w_row=w_row,
+        experts="e",
+        once=f"{once} if {PAIRS} <= {tile.pairs} * {LISTED} else 0",
+        ahead=f"{_AHEAD_BYTES // (tile.rows * ROW_BYTES)} if {PAIRS} >= {worth_prefetching} else 0",
+    )
+    constants: dict[str, Constant] = {name.lower(): value for name, value in projection.constants.items()}
+    constants |= {"head": tile.head, "tail": tile.tail, "slabs": tile.slabs, "stages": tile.stages}
+    constants["registers"] = tile.consumer_registers
+    scale_bytes = tile.stages * 4 * LOADERS.value if tile.kind.block else 0
+    return launch(
+        hopper_projection,
+        [f"min(cus, {PAIRS} * {projection.strips(tile.rows)})"],
+        [Arg("w", "tensormap", projection.w, tensor_map=boxes), *args, *members("loads", loads)],
+        {f"C.{name}": value for name, value in constants.items()},
+        dependent=True,
+        shared=BARRIER_BYTES.value + scale_bytes,
+        enable_fp_fusion=True,
+        maxnreg=tile.mean_registers,
+    )
+
+
+def _weights_map(projection: Projection, tile: _Tile) -> tuple[TensorMap, str]:
+    """For the boxes of `hopper_ring`; and the weights' row stride, in the map's elements."""
+    kind, w = projection.kind, projection.w
     seen_as, stored = ("int32", 4) if kind.reordered else (kind.q, 1)  # TMA sees MXFP4 as words of 4 bytes
     expert, row, length = (f"({w}.{fact} // {stored})" for fact in ("stride0", "stride1", "size2"))
     shape, strides = ("e", f"{w}.size1", length), (expert, row)
     if projection.is_first and kind.interleaved:
         shape, strides = ("e", "i", f"{row} + {length}"), (expert, f"2 * {row}")
-    rows = 8 if projection.is_first and kind.gated and slabs == 1 else bn // 4
-    boxes = TensorMap(seen_as, shape, strides, (1, rows, _ROW_BYTES // DTYPE_BYTES[seen_as]), _ROW_BYTES)
-    worth_prefetching = projection.pick(f"2 * {LISTED}", "128")  # the first guesses that no expert is idle
-    loads = ints(
-        w_row=row,
-        experts="e",
-        once=f"{once} if {PAIRS} <= {head + tail} * {LISTED} else 0",
-        ahead=f"{_AHEAD_BYTES // (bn * _ROW_BYTES)} if {PAIRS} >= {worth_prefetching} else 0",
-    )
-    stage = (bn + (head + tail) * int(DTYPE_BYTES[kind.a_dtype] / kind.w_bytes)) * _ROW_BYTES
-    stages = min((shared_limit("sm_90") - _SPARE_BYTES) // stage, 8)
-    consumer, block = _registers(kind, head, tail, slabs)
-    constants: dict[str, Constant] = {name.lower(): value for name, value in projection.constants.items()}
-    constants |= {"head": head, "tail": tail, "slabs": slabs, "stages": stages, "registers": consumer}
-    return launch(
-        hopper_projection,
-        [f"min(cus, {PAIRS} * {projection.strips(bn)})"],
-        [Arg("w", "tensormap", w, tensor_map=boxes), *args, *members("loads", loads)],
-        {f"C.{name}": value for name, value in constants.items()},
-        dependent=True,
-        shared=BARRIER_BYTES.value + stages * 4 * LOADERS.value * kind.block,
-        enable_fp_fusion=True,
-        maxnreg=block,
-    )
-
-
-def _registers(kind: Kind, head: int, tail: int, slabs: int) -> tuple[int, int]:
-    """A consumer's, and the block's mean. They are few, so that the next launch can start beside this one."""
-    vectors = slabs + (kind.q == "fp8") + kind.block  # the sums, a step's product, and its scales
-    least = 120 if head == 128 else 96  # ptxas wants room for one wgmma within the mean, too
-    consumer = 216 if kind.reordered else min(max(8 * cdiv(vectors * (head + tail) // 2 + 40, 8), least), 232)
-    return consumer, min(8 * cdiv(2 * consumer + 56, 24), 168)  # the loader has what the consumers leave
+    rows = 8 if projection.is_first and kind.gated and tile.slabs == 1 else tile.rows // 4
+    return TensorMap(seen_as, shape, strides, (1, rows, ROW_BYTES // DTYPE_BYTES[seen_as]), ROW_BYTES), row
 
 
 def space(problem: Moe, target: Target) -> Iterator[Parameters]:
@@ -123,10 +167,8 @@ def space(problem: Moe, target: Target) -> Iterator[Parameters]:
         yield from (wide, wide | {"once2": 0})
         return
     narrow = shared | {"tail": tail, "slabs1": 2 if kind.block else 1}
-    mixed = narrow | {
-        "slabs1": 2,
-        "tail": min(tail, 16) if kind.q == "fp8" else tail,
-    }  # for want of registers
+    short_tail = min(tail, 16) if kind.q == "fp8" else tail  # for want of registers
+    mixed = narrow | {"slabs1": 2, "tail": short_tail}
     choices = [narrow, narrow | {"once2": 0}, narrow | {"discard": 1 - narrow["discard"]}, mixed]
     choices.insert(0 if problem.crowd > 2 * (head + tail) else len(choices), wide)
     # Each band reads all of h again, and the sum keeps up only with small tiles.

@@ -101,7 +101,7 @@ def _tile(
         halves: gl.tuple = ()
         for slab in gl.static_range(C.slabs):
             values = finish(sums[slab * PARTS + part], spread, _laid_out(terms[slab], sums[part]))
-            column = first_column(tile[3], CONSUMER, slab, C.slabs, C.gating)
+            column = first_column(tile[3], CONSUMER, slab, C)
             if C.gating is None:
                 values = values if C.act is None else activate(values, None, C.act)
                 _store(ring, job, tile, values, column, part)
@@ -191,7 +191,7 @@ def hopper_projection(
     ring = set_up_ring(w.dtype, C)
     strips = gl.cdiv(n, CONSUMERS * C.slabs * SLAB // (1 if C.gating is None else 2))
     job = Job(tiles, order, top, n, k, strips, out, scales, bias, routing, bands)
-    prefetch_weights(ring, job, loads, C.slabs, C.gating)
+    prefetch_weights(ring, job, loads, C)
     wait_for_inputs(DEPENDENT)
     gl.warp_specialize(
         [

@@ -1,7 +1,9 @@
 """The Hopper projection's ring, and the warpgroup that fills it.
 
 Its pieces are slabs of weights, by consumer and then by slab. Its parts are the head and the tail of a tile's
-activations. With block scales each stage also has a row of `SCALE_WORDS`, below the ring's barriers.
+activations. With block scales each stage also has a word for each loader, below the ring's barriers.
+
+`C` holds the constants that `hopper._launch` gives the kernel.
 """
 
 from typing import Any, NamedTuple
@@ -77,14 +79,12 @@ def pairs_axis(ring: Ring, PART: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def first_column(
-    strip: gl.tensor, consumer: int, slab: int, SLABS: gl.constexpr, GATING: gl.constexpr
-) -> gl.tensor:
+def first_column(strip: gl.tensor, consumer: int, slab: int, C: gl.constexpr) -> gl.tensor:
     """A gated consumer has its columns' gate and up rows in a slab each, or by turns of 8 in one."""
-    if GATING is None:
-        return ((strip * CONSUMERS + consumer) * SLABS + slab) * SLAB
+    if C.gating is None:
+        return ((strip * CONSUMERS + consumer) * C.slabs + slab) * SLAB
     else:
-        return (strip * CONSUMERS + consumer) * (SLABS * SLAB // 2)
+        return (strip * CONSUMERS + consumer) * (C.slabs * SLAB // 2)
 
 
 @gluon.jit
@@ -95,7 +95,7 @@ def slab_rows(
     lanes, half = gl.arange(0, SLAB, gl.SliceLayout(1, like.type.layout)), slab
     if C.gating is not None and C.slabs == 1:
         lanes, half = by_turns(lanes)
-    columns = first_column(strip, consumer, slab, C.slabs, C.gating) + lanes
+    columns = first_column(strip, consumer, slab, C) + lanes
     return weight_rows(gl.minimum(columns, job.n - 1), half, job.n, C.gating)[:, None]
 
 
@@ -105,19 +105,17 @@ def _weights_map() -> gl.tensor:
 
 
 @gluon.jit
-def _boxes(
-    job: Job, strip: gl.tensor, warp: gl.tensor, w_row: gl.tensor, SLABS: gl.constexpr, GATING: gl.constexpr
-) -> tuple:
+def _boxes(job: Job, strip: gl.tensor, warp: gl.tensor, w_row: gl.tensor, C: gl.constexpr) -> tuple:
     """The first column and row of each box in the quarter of a stage's weights that a warp loads."""
     boxes: gl.tuple = ()
-    for box in gl.static_range(4 if GATING is not None and SLABS == 1 else 1):
-        column, row = 0 * warp, (strip * 4 + warp) * (SLABS * SLAB // 2)
-        if GATING is not None:
-            if SLABS == 2:
-                half, row = warp & 1, first_column(strip, warp >> 1, 0, SLABS, GATING)
+    for box in gl.static_range(4 if C.gating is not None and C.slabs == 1 else 1):
+        column, row = 0 * warp, (strip * 4 + warp) * (C.slabs * SLAB // 2)
+        if C.gating is not None:
+            if C.slabs == 2:
+                half, row = warp & 1, first_column(strip, warp >> 1, 0, C)
             else:
                 half, row = box % 2, row // 2 + box // 2 * 8
-            if GATING == "halves":
+            if C.gating == "halves":
                 row += half * job.n
             else:  # the map's rows are a gate row and an up row, side by side
                 column += half * w_row
@@ -126,9 +124,7 @@ def _boxes(
 
 
 @gluon.jit
-def prefetch_weights(
-    ring: Ring, job: Job, loads: gl.tuple, SLABS: gl.constexpr, GATING: gl.constexpr
-) -> None:
+def prefetch_weights(ring: Ring, job: Job, loads: gl.tuple, C: gl.constexpr) -> None:
     """Start this block's first `loads.ahead` steps towards L2 while the launch before this one runs.
 
     The first projection can only guess that each expert has one tile. The second may read the list, which
@@ -143,33 +139,25 @@ def prefetch_weights(
                 expert, _, _, strip = locate(work, job.tiles, total, job.strips, job.bands)
             else:
                 expert, strip = banded(work, total, job.strips)
-            boxes = _boxes(job, strip, warp, loads.w_row, SLABS, GATING)
+            boxes = _boxes(job, strip, warp, loads.w_row, C)
             for box in gl.static_range(len(boxes)):
                 column = boxes[box][0] + step % steps * ring.lefts.shape[2]
                 ptx.prefetch_box(_weights_map(), expert, boxes[box][1], column)
 
 
 @gluon.jit
-def _prefetch_scales(
-    job: Job,
-    expert: gl.tensor,
-    strip: gl.tensor,
-    SLABS: gl.constexpr,
-    GATING: gl.constexpr,
-    SCALING: gl.constexpr,
-) -> None:
+def _prefetch_scales(job: Job, expert: gl.tensor, strip: gl.tensor, C: gl.constexpr) -> None:
     """The consumers read these themselves, too late to hide a trip to memory."""
     lanes = gl.arange(0, CONSUMERS * SLAB, gl.BlockedLayout([1], [32], [4], [0]))
-    for slab in gl.static_range(SLABS if SCALING == "mx" or (SCALING == "row" and GATING is None) else 0):
-        columns, half = first_column(strip, lanes // SLAB, slab, SLABS, GATING) + lanes % SLAB, slab
-        if GATING is not None and SLABS == 1:
-            columns, half = first_column(strip, 0, 0, SLABS, GATING) + lanes % SLAB, lanes // SLAB
-        rows = (
-            job.scales.w
-            + expert * job.scales.expert
-            + weight_rows(columns, half, job.n, GATING) * job.scales.row
-        )
-        if SCALING == "mx":
+    for slab in gl.static_range(
+        C.slabs if C.scaling == "mx" or (C.scaling == "row" and C.gating is None) else 0
+    ):
+        columns, half = first_column(strip, lanes // SLAB, slab, C) + lanes % SLAB, slab
+        if C.gating is not None and C.slabs == 1:
+            columns, half = first_column(strip, 0, 0, C) + lanes % SLAB, lanes // SLAB
+        w_rows = weight_rows(columns, half, job.n, C.gating)
+        rows = job.scales.w + expert * job.scales.expert + w_rows * job.scales.row
+        if C.scaling == "mx":
             for group in range(0, job.k // 32, 64):
                 prefetch(rows + group * job.scales.group, columns < job.n)
         else:
@@ -183,7 +171,7 @@ def _block_scales(job: Job, tile: gl.tuple, BK: gl.constexpr, C: gl.constexpr) -
     loader = gl.arange(0, LOADERS, gl.BlockedLayout([1], [32], [4], [0]))
     rows = rows_at(job.order, job.top, first + loader, loader < count)[1]
     piece = (loader - FIRST_SLAB_SCALE) & (CONSUMERS * C.slabs - 1)
-    column = first_column(strip, piece // C.slabs, piece % C.slabs, C.slabs, C.gating)
+    column = first_column(strip, piece // C.slabs, piece % C.slabs, C)
     w_rows = weight_rows(gl.minimum(column, job.n - 1), piece % C.slabs, job.n, C.gating)
     of_w, is_of_w = group_scales(job.scales, expert, w_rows, 0, "block"), loader >= FIRST_SLAB_SCALE
     pointers = gl.where(is_of_w, of_w, job.scales.a + rows * (job.k // BK))
@@ -202,8 +190,8 @@ def load(ring: Ring, job: Job, a: gl.tuple, loads: gl.tuple, C: gl.constexpr) ->
     for work in range(gl.program_id(0), total * job.strips, gl.num_programs(0)):
         tile = locate(work, job.tiles, total, job.strips, job.bands)
         expert, first, count, strip = tile
-        boxes = _boxes(job, strip, warp, loads.w_row, C.slabs, C.gating)
-        _prefetch_scales(job, expert, strip, C.slabs, C.gating, C.scaling)
+        boxes = _boxes(job, strip, warp, loads.w_row, C)
+        _prefetch_scales(job, expert, strip, C)
         if C.scaling == "block":
             loader, scales, scale_step, has_scale = _block_scales(job, tile, BK, C)
         starts: gl.tuple = ()

@@ -34,21 +34,20 @@ class Kind:
     h_span: int = 0
     reordered: bool = False  # activations are copied `in_decoded_order`, with rows padded to 256
     decode: bool = False  # the chip's matrix unit lacks this fp8
-    native: bool = False  # the chip has an instruction that rounds to it, or one that decodes MXFP4
+    native: bool = False  # the chip has an instruction that rounds to it, or ones that scale MXFP4
     dependent: bool = False
 
     @classmethod
     def of(cls, problem: Moe, target: Target, *, reordered: bool = False) -> Self:
+        meets_bf16 = bool(problem.a) or problem.x_dtype == "bf16"
+        scales_natively = problem.q == "mxfp4" and target.arch == "gfx950" and meets_bf16
         kind = cls(
             **{name: getattr(problem, name) for name in _AS_IN_THE_PROBLEM},
             block=problem.scale == "block",
             masked=problem.mask > 0,
             reordered=reordered,
             decode=fp8.must_decode(target, problem.q),
-            native=converts_natively(problem.q, target)
-            or (
-                problem.q == "mxfp4" and target.arch == "gfx950" and (problem.a or problem.x_dtype) != "fp16"
-            ),
+            native=scales_natively or converts_natively(problem.q, target),
             dependent=has_dependent_launch(target),
         )
         is_ragged = problem.sliced or problem.d % kind.lanes or problem.i % kind.lanes

@@ -141,11 +141,8 @@ class Projection:
         if not self.is_first:
             spaces += [Workspace("h", f"2 * {PAIRS} * i")]
         if kind.quantises:
-            spaces += [
-                Workspace(
-                    f"{self.source}_quantised", f"{DTYPE_BYTES[kind.a_dtype]} * {self.rows} * {self.pitch}"
-                )
-            ]
+            size = f"{DTYPE_BYTES[kind.a_dtype]} * {self.rows} * {self.pitch}"
+            spaces += [Workspace(f"{self.source}_quantised", size)]
         if kind.scaling in ("row", "block"):
             groups = f"cdiv({self.k}, 128)" if kind.block else 1
             spaces += [Workspace(f"{self.source}_scales", f"4 * {self.rows} * {groups}")]
@@ -180,11 +177,9 @@ class Projection:
                 "SPAN": span,
                 "REORDER": kind.reordered,
             }
-        return (
-            [launch(prepare, [" + ".join(blocks)], args, constants, warps=8, dependent=kind.dependent)]
-            if blocks
-            else []
-        )
+        if not blocks:
+            return []
+        return [launch(prepare, [" + ".join(blocks)], args, constants, warps=8, dependent=kind.dependent)]
 
 
 def summing(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelpool.kernels.common.describe import Parameters, launch, next_pow2
+from kernelpool.kernels.common.describe import Parameters, cdiv, launch, next_pow2
 from kernelpool.kernels.fused_moe.kind import Kind
 from kernelpool.kernels.fused_moe.stages import PAIRS, Projection, slots_for, sorted_manifest, summing
 from kernelpool.kernels.fused_moe.tiled_projection import tiled_projection
@@ -18,31 +18,24 @@ def kernel(
     kind: str, slots: int, bm: int, bn1: int, bk1: int, stages1: int, bn2: int, bk2: int, stages2: int
 ) -> Manifest:
     """Tiles of `bm` pairs by `bn` weight rows, for the first and the second projection."""
+    parsed = Kind.parse(kind)
 
     def project(projection: Projection, args: list[Arg]) -> Launch:
         bn, bk, stages = (bn1, bk1, stages1) if projection.is_first else (bn2, bk2, stages2)
         likely_tiles = f"min({PAIRS}, max(e, cdiv({PAIRS}, {bm})))"
+        constants = projection.constants | parsed.weight_constants | {"BM": bm, "BN": bn, "BK": bk}
         return launch(
             tiled_projection,
             [f"{likely_tiles} * {projection.strips(bn)}"],
             [*args, *projection.weights()],
-            {
-                **projection.constants,
-                "BM": bm,
-                "BN": bn,
-                "BK": bk,
-                **projection.kind.weight_constants,
-                "NATIVE": projection.kind.native and projection.kind.q == "mxfp4",
-            },
+            constants | {"NATIVE": parsed.native and parsed.q == "mxfp4"},
             warps=8 if bm * bn >= 8 * _SUMS_PER_WARP else 4,
             stages=stages,
-            dependent=projection.kind.dependent,
+            dependent=parsed.dependent,
         )
 
-    parsed = Kind.parse(kind)
-    return sorted_manifest(
-        parsed, bm, project, summing(parsed, slots), [f"{bk1} == {bk2} == 128"] * parsed.block
-    )
+    requires = [f"{bk1} == {bk2} == 128"] * parsed.block
+    return sorted_manifest(parsed, bm, project, summing(parsed, slots), requires)
 
 
 def space(problem: Moe, target: Target) -> Iterator[Parameters]:
@@ -79,4 +72,4 @@ def _depth(kind: Kind, target: Target, bm: int, bn: int, row_bytes: int, k: int)
     stage = (bm + bn) * bk * width
     if target.vendor == "amd":
         return bk, 2 if stage <= target.shared_bytes // 2 else 1
-    return bk, max(1, min(4, (target.shared_bytes - 8192) // stage, -(-k // bk)))
+    return bk, max(1, min(4, (target.shared_bytes - 8192) // stage, cdiv(k, bk)))

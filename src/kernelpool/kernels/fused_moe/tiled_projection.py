@@ -91,17 +91,11 @@ def _sum_mxfp4(w: Side, x: Side, k: tl.tensor, NATIVE: tl.constexpr) -> tl.tenso
     BK: tl.constexpr = x.offsets.shape[1]
     sums = tl.zeros([x.offsets.shape[0], w.offsets.shape[0]], tl.float32)
     for step in range(tl.cdiv(k, BK)):
-        left = k - step * BK
-        values = tl.load(
-            x.at + step * BK * x.k_stride + x.offsets,
-            x.live[:, None] & (tl.arange(0, BK) < left)[None, :],
-            0.0,
-        )
-        data = tl.load(
-            w.at + step * (BK // 2) * w.k_stride + w.offsets,
-            w.live[:, None] & (tl.arange(0, BK // 2) < left // 32 * 16)[None, :],
-            0,
-        )
+        rest = k - step * BK
+        x_mask = x.live[:, None] & (tl.arange(0, BK) < rest)[None, :]
+        values = tl.load(x.at + step * BK * x.k_stride + x.offsets, x_mask, 0.0)
+        w_mask = w.live[:, None] & (tl.arange(0, BK // 2) < rest // 32 * 16)[None, :]
+        data = tl.load(w.at + step * (BK // 2) * w.k_stride + w.offsets, w_mask, 0)
         groups = step * (BK // 32) + tl.arange(0, BK // 32)[None, :]
         exponents = tl.load(w.scales[:, None] + groups * w.scale_stride, groups < k // 32, 0)
         sums = mxfp4.dot(values, None, data, exponents, sums, NATIVE)

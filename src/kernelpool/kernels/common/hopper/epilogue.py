@@ -18,7 +18,7 @@ _async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_glo
 
 class Output(NamedTuple):
     descriptor: Any
-    staging: Any  # buffers in the shape of the descriptor's box, or None
+    staging: Any  # buffers in the shape of the descriptor's box, if there are any
     pointer: Any
     batch_stride: Any
     row_stride: Any

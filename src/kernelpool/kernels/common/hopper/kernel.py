@@ -14,8 +14,18 @@ from kernelpool.kernels.common.hopper.schedule import Sizes
 
 
 @gluon.constexpr_function
-def _geometry(text: str) -> Geometry:
+def parse_geometry(text: str) -> Geometry:
     return Geometry(*[gl.constexpr(int(word)) for word in text.split()])
+
+
+@gluon.jit
+def allocate(DTYPE: gl.constexpr, out_map: tma.tensor_descriptor, G: gl.constexpr) -> tuple:
+    """The ring, for operands of DTYPE; and the buffers that stage the output's boxes, if there are any."""
+    PIECES: gl.constexpr = G.consumers * G.waves
+    MATES: gl.constexpr = schedule.mates(G)
+    BOX: gl.constexpr = out_map.block_shape
+    ring = new_ring(DTYPE, DTYPE, G.width, G.bk, G.stages, PIECES, MATES, MATES * G.split, G.arena_bytes)
+    return ring, matrices(out_map.dtype, G.consumers * G.buffers, BOX[1], BOX[2]) if G.buffers else ()
 
 
 @gluon.jit
@@ -51,13 +61,8 @@ def hopper_gemm(
     w_scale_stride2: gl.tensor = 0,
     bias_stride0: gl.tensor = 0,
 ) -> None:
-    G: gl.constexpr = _geometry(GEOMETRY)
-    DTYPE: gl.constexpr = x_map.dtype
-    MATES: gl.constexpr = schedule.mates(G)
-    PIECES: gl.constexpr = G.consumers * G.waves
-    ring = new_ring(DTYPE, DTYPE, G.width, G.bk, G.stages, PIECES, MATES, MATES * G.split, G.arena_bytes)
-    BOX: gl.constexpr = out_map.block_shape
-    staging = matrices(out_map.dtype, G.consumers * G.buffers, BOX[1], BOX[2]) if G.buffers else ()
+    G: gl.constexpr = parse_geometry(GEOMETRY)
+    ring, staging = allocate(x_map.dtype, out_map, G)
     output = Output(out_map, staging, out, out_stride0, out_stride1)
     sizes = Sizes(m, n, steps, tiles_m, tiles_n, tiles, whole, band)
     of_x = Scales(x_scale, x_scale_stride0, x_scale_stride1, x_scale_stride2)
@@ -73,16 +78,16 @@ def hopper_gemm(
             (consume, (sizes, ring, output, 1, G)),
             (consume, (sizes, ring, output, 2, G)),
         ][: 3 + G.consumers],
-        _warps(G),
-        _registers(G),
+        worker_warps(G),
+        worker_registers(G),
     )
 
 
 @gluon.constexpr_function
-def _warps(G: Geometry) -> list[int]:
+def worker_warps(G: Geometry) -> list[int]:
     return [2, 1, 1] + [4] * int(G.consumers - 1)
 
 
 @gluon.constexpr_function
-def _registers(G: Geometry) -> list[int]:
+def worker_registers(G: Geometry) -> list[int]:
     return [G.producer_registers] * 3 + [G.consumer_registers] * int(G.consumers - 1)

@@ -69,7 +69,7 @@ def warp() -> gl.tensor:
 
 
 @gluon.constexpr_function
-def _once(instruction: str) -> str:
+def elected(instruction: str) -> str:
     """In one thread of the warp. A branch would cost the whole kernel its uniform registers."""
     return f"{{ .reg .pred p; elect.sync _|p, -1; @p {instruction} }}"
 
@@ -95,7 +95,7 @@ def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
 
 @gluon.jit
 def expect(barrier: gl.tensor, BYTES: gl.constexpr) -> None:
-    run(_once("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"), "=r,r,r", (barrier, BYTES))
+    run(elected("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;"), "=r,r,r", (barrier, BYTES))
 
 
 @gluon.jit
@@ -138,13 +138,13 @@ def sync_threads(THREADS: gl.constexpr) -> None:
 
 @gluon.jit
 def prefetch_map(tensor_map: gl.tensor) -> None:
-    run(_once("prefetch.tensormap [$1];"), "=r,l", (tensor_map,))
+    run(elected("prefetch.tensormap [$1];"), "=r,l", (tensor_map,))
 
 
 @gluon.jit
 def prefetch_box(tensor_map: gl.tensor, batch: gl.tensor, row: gl.tensor, column: gl.tensor) -> None:
     text: gl.constexpr = "cp.async.bulk.prefetch.tensor.3d.L2.global [$1, {$2, $3, $4}];"
-    run(_once(text), "=r,l,r,r,r", (tensor_map, column, row, batch))
+    run(elected(text), "=r,l,r,r,r", (tensor_map, column, row, batch))
 
 
 @gluon.constexpr_function
@@ -170,7 +170,7 @@ def load_box(
     first = _wide_value("createpolicy.fractional.L2::evict_first.b64 $0;")
     policy = gl.where(evict_first, first, 1 << 60)  # a load's own policy; `evict_normal` measured slower
     args = to, tensor_map, column, row, batch, barrier, mask, policy
-    run(_once(_load_text(BLOCKS)), "=r,r,l,r,r,r,r,h,l", args)
+    run(elected(_load_text(BLOCKS)), "=r,r,l,r,r,r,r,h,l", args)
 
 
 @gluon.jit
