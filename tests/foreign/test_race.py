@@ -24,7 +24,8 @@ def test_a_binary_s_edit_is_checked_on_the_emulator(cli, edit):
     cli("isa", "disasm", "theirs.co", "-o", "edit.s")
 
     edit("edit.s", "next:", "next:\ns_setprio 1")
-    printed = cli("isa", "race", "theirs.co", "edit.s", *SHAPE)
+    printed = cli("isa", "race", "theirs.co", "edit.s", *SHAPE, "--kernel", 1)
+    assert "no launch 2" in cli("isa", "race", "theirs.co", "edit.s", "--kernel", 2, fails=True)
     assert "the same bits; not timed" in printed and "nothing was timed" in printed
     edit("edit.s", "v3, v4, v6", "v3, v9, v9", "v3, v5, v7", "v3, v4, v6", "v3, v9, v9", "v3, v5, v7")
     assert "rounded differently" in cli("isa", "race", "theirs.co", "edit.s", *SHAPE)

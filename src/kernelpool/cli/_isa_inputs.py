@@ -97,10 +97,10 @@ def launches(name: str, target: str | None, kernel: str | None) -> list[Input]:
     found = inputs(name, target)
     if found[0].entry is None:
         return found
-    return [found[index] for index in _chosen(name, [each.entry for each in found], kernel)]
+    return [found[index] for index in chosen_launches(name, [each.entry for each in found], kernel)]
 
 
-def _chosen(name: str, entries: Sequence[str | None], kernel: str | None) -> list[int]:
+def chosen_launches(name: str, entries: Sequence[str | None], kernel: str | None) -> list[int]:
     """A launch goes by its entry or by its number, since two may share an entry."""
     if chosen := [index for index, entry in enumerate(entries) if kernel in (None, entry, str(index + 1))]:
         return chosen
@@ -163,7 +163,7 @@ def _pool_ptx(name: str, target: str | None, kernel: str | None) -> Iterator[str
     from kernelpool.build.languages import language
 
     units = list(units_of(*pool_manifest(name, target)))
-    for index in _chosen(name, [unit.launch.source.entry for unit in units], kernel):
+    for index in chosen_launches(name, [unit.launch.source.entry for unit in units], kernel):
         unit = units[index]
         compiler = language(unit.launch.source.language)
         if unit.arch.startswith("sm_") and hasattr(compiler, "ptx"):

@@ -28,7 +28,12 @@ _Entrants = dict[str, tuple[Manifest, Built]]
 
 
 def race(
-    original: str, edited: Path, target: str | None, shapes: Sequence[str], enter_as: str | None
+    original: str,
+    edited: Path,
+    target: str | None,
+    shapes: Sequence[str],
+    enter_as: str | None,
+    launch: str | None,
 ) -> list[dict[str, Any]]:
     """A row for each problem. The edit is entered only if both kernels pass on every one."""
     containers.require_file(edited)
@@ -40,7 +45,9 @@ def race(
     kernel = _original(original, architecture(target))
     device = proving.device_for(kernel, target)
     built, problems = build(kernel, device.target.arch), proving.problems_for(kernel, device.target, shapes)
-    rival = edit.with_edit(built, kernel, edited, device.target.arch, enter_as or EDITED)
+    entries = [each.source.entry for each in built.manifest.launches]
+    among = _isa_inputs.chosen_launches(original, entries, launch)
+    rival = edit.with_edit(built, kernel, edited, device.target.arch, enter_as or EDITED, among)
     if cause := catalogue.clash(rival):
         raise KernelpoolError(cause)
     entrants = {ORIGINAL: (kernel, built), EDITED: (rival, build(rival, device.target.arch))}

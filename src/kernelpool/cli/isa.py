@@ -222,12 +222,13 @@ def race(
     shape: Shapes = None,
     target: Device = None,
     enter: Annotated[str | None, typer.Option(help="If it passes, enter the edit under this name.")] = None,
+    kernel: Annotated[str | None, typer.Option(help="The launch that was edited, by name or number.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Put an edit and its original through the gate, and say whether the edit is faster."""
     from kernelpool.cli import _isa_race
 
-    rows = _isa_race.race(original, edited, target, shape or [], enter)
+    rows = _isa_race.race(original, edited, target, shape or [], enter, kernel)
     if as_json:
         print_json(rows)
     else:
