@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from kernelpool.build import Built
+from kernelpool.dispatch.prefetching import with_prefetch
 from kernelpool.errors import BuildError, DriverError, KernelpoolError, KernelpoolWarning, ManifestError
 from kernelpool.manifest import Prebuilt
 from kernelpool.runtime.choose import Choice, built_for, choices
@@ -30,7 +31,7 @@ def plan_for(op: Op, call: Call) -> tuple[Plan, bool]:
                 from kernelpool.tuner import live  # only here: serving should not pay for importing it
 
                 live.tune([site.problem], device, settings)
-        plan = _first_that_builds(site, device, settings)
+        plan = with_prefetch(_first_that_builds(site, device, settings), site, device)
     else:
         plan = callable_plan(site, op, specs, call.options)
     if any(output is not None for output in call.tensors[len(op.inputs) :]):
