@@ -37,7 +37,7 @@ class Capture:
         """Two at the most, which is enough to tell a chain from a join."""
         nodes, count = (c_void_p * 2)(), c_size_t(2)
         self._call("cuGraphNodeGetDependencies_v2", c_void_p(node), nodes, (_EdgeData * 2)(), byref(count))
-        return nodes[: min(count.value, 2)]
+        return [parent for parent in nodes if parent]
 
     def blocks(self, node: int) -> int | None:
         """None for a node that is not a kernel."""

@@ -16,7 +16,7 @@ _RAGGED_ROWS = "(m if 'x' in transposed else k) % 8 or (n if 'w' in transposed e
 _IS_UNALIGNED = f"{NVIDIA} and (sliced or {_RAGGED_ROWS})"
 _W_IS_ALIGNED = "w.align == 16 and w.stride2 == 1 and w.stride1 % 8 == k % 8 == 0"
 _STREAMS_WELL = "(k % 32 == 0 or b * n * k <= 1500000)"  # other rows straddle the cache's sectors
-_IS_SMALL = "(m <= 256 or n <= 512) and b * n * k * max(m, 256) <= 1200000000"
+_IS_SMALL = "(m <= 256 or n <= 512) and m * n <= 400000 and b * n * k * max(m, 256) <= 1200000000"
 _VENDOR_TAKES_TWO_PASSES = "bias and (b > 1 or out == 'fp32')"
 # The bounds are where each family stopped beating the next on an H100. Other chips are unmeasured, and leave
 # more to the vendor.
