@@ -157,9 +157,10 @@ def space(problem: Quantize, target: Target) -> Iterator[Parameters]:
     size = 8192 if common["aligned"] else 2048
     if problem.scheme == "tensor":
         bk = min((size, 1024, 128, 16), key=lambda width: cdiv(problem.k, width) * (width + 32))
-        choices = (0, 4) if cdiv(problem.m, size // bk) * cdiv(problem.k, bk) <= 4 else (4, 8)
+        tiles = cdiv(problem.m, size // bk) * cdiv(problem.k, bk)
+        choices = (0, 4) if tiles == 1 else (4, 0) if tiles <= 4 else (4, 8)
     elif problem.scheme == "row" and problem.k > LONGEST_ROW // 4:
-        bk, choices = size, (0, 4) if problem.m >= target.cus else (4, 0)
+        bk, choices = size, (0, 4) if problem.m >= 4 * target.cus else (4, 0)
         if common["aligned"] and problem.m >= target.cus:
             # With the largest blocks, so few rows are in flight that the second pass finds them in L2.
             yield {"bm": 1, "bk": 2 * size, "warps": 1024 // lanes_of(target), **common}
