@@ -1,5 +1,6 @@
 """The two MXFP4 GEMMs, against ml_dtypes' own e2m1 and e8m0."""
 
+import random
 import re
 import subprocess
 
@@ -12,14 +13,30 @@ import triton
 import kernelpool as kp
 from kernelpool.build import build
 from kernelpool.errors import ManifestError
+from kernelpool.kernels.gemm_a16w4.operands import Operands
+from kernelpool.manifest.matcher import refusal
 from kernelpool.problem import parse_problem
 from kernelpool.runtime import catalogue
 from kernelpool.runtime.choose import why_not
 from kernelpool.runtime.device import device_at
 from kernelpool.runtime.settings import local
+from kernelpool.runtime.site import example_site
+from kernelpool.target import Target
 from kernelpool.tuner.gate import Gate
 
-GPU_FAMILIES = ["skinny", "hopper", "persistent", "tiled"]
+H100 = Target("sm_90", "H100", 132)
+GPU_FAMILIES = ["skinny", "hopper", "tiled"]
+LARGE = (512, 8192)  # M and N at which Hopper's first guess is the persistent kernel
+FAMILIES_AND_SIZES = [("skinny", 8, 256), ("hopper", 40, 256), ("hopper", *LARGE), ("tiled", 40, 256)]
+# Between them they take every path. The sizes leave ragged edges all round, and an odd number of steps.
+PERSISTENT = [
+    ("a16w4", "m=2300 n=4104 k=1056 bias=1", "bm=256:bn=128:share=2"),
+    ("a16w4", "m=70 n=104 k=32 w_layout=paired", "bm=80:bn=128"),
+    ("a16w4", "m=300 n=328 k=4128 dtype=fp16 bias=1", "bm=192:bn=192:split=3"),
+    ("a4w4", "m=4100 n=1032 k=1056", "bm=128:bn=192:swap=1"),
+    ("a4w4", "m=1100 n=200 k=160 w_layout=paired out=fp16", "bm=256:bn=128:split=2:swap=1"),
+    ("a4w4", "m=1100 n=4104 k=96 w_layout=paired", "bm=144:bn=128"),
+]
 
 
 def decoded(data, scale):
@@ -51,7 +68,7 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected.to(found.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def check_shapes(place, cases, margins, out_dtype=torch.float32):
+def check_shapes(place, cases, margins):
     torch.manual_seed(0)
     for index, (m, n, k) in enumerate(cases):
         margin, dtype = margins[index % len(margins)], torch.float16 if index % 3 == 2 else torch.bfloat16
@@ -65,17 +82,18 @@ def check_shapes(place, cases, margins, out_dtype=torch.float32):
         assert out._base.isnan().sum() == out._base.numel() - out.numel()
         x, x_scale = operand(m, k, place=place)
         found = kp.gemm_a4w4(
-            surrounded(x, *margin), w, surrounded(x_scale, 2, 1), w_scale, out_dtype=out_dtype
+            surrounded(x, *margin), w, surrounded(x_scale, 2, 1), w_scale, out_dtype=torch.float32
         )
         assert_same(found, decoded(x, x_scale) @ weights)
 
 
-def check_every_code_and_scale(place, m=8):
+def check_every_code_and_scale(place, m, n=256):
     """Row e of w has every code, at every place in a group, under the scale byte e. x picks single values."""
     codes = (torch.arange(16)[:, None] + torch.arange(32)).flatten() % 16
     w = (codes[0::2] | codes[1::2] << 4).to(place, torch.uint8).repeat(256, 1)
     w_scale = torch.arange(256, device=place).to(torch.uint8)[:, None].repeat(1, 16)
     w[253:255] &= 0x99  # larger codes would be beyond fp32
+    w, w_scale = w.repeat(n // 256, 1), w_scale.repeat(n // 256, 1)
     picks = torch.eye(512, device=place)[torch.randperm(512)[:m]]
     for packed in (w, kp.prepack(w)):
         for dtype, size in ((torch.bfloat16, 1.0), (torch.float16, 2.0**-24), (torch.float16, 2047.0)):
@@ -108,16 +126,14 @@ def test_the_tiles_of_x_start_hoppers_shared_memory(tiling):
     assert of_triton == 2 * t["stages"] * t["parts"] * t["bm"] * t["bk"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "a16w4.persistent:bm=256:bn=128:share=2",
-        "a16w4.persistent:x=fp16:out=fp16:bm=192:bn=192:split=3",
-        "a4w4.persistent:x=mxfp4:bm=128:bn=192:swap=1",
-    ],
-)
-def test_the_compiler_keeps_what_the_persistent_kernel_relies_on(name, tmp_path):
-    manifest = catalogue.find(name)
+def persistent(problem, tiling):
+    operands = "".join(f":{name}={value}" for name, value in Operands.of(problem).parameters.items() if value)
+    return catalogue.find(f"{problem.op}.hopper:persistent=1:{tiling}{operands}")
+
+
+@pytest.mark.parametrize(("op", "sizes", "tiling"), PERSISTENT)
+def test_the_compiler_keeps_what_the_persistent_kernel_relies_on(op, sizes, tiling, tmp_path):
+    manifest = persistent(parse_problem(op, sizes), tiling)
     (binary := tmp_path / "kernel.cubin").write_bytes(build(manifest, "sm_90").images[-1])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary]
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -131,10 +147,10 @@ def test_the_compiler_keeps_what_the_persistent_kernel_relies_on(name, tmp_path)
 @pytest.mark.parametrize(
     "name",
     [
-        "a16w4.persistent:bm=208:bn=192",
-        "a16w4.persistent:bm=144:bn=128:split=2",
-        "a16w4.persistent:bm=128:bn=128:swap=1",
-        "a4w4.persistent:x=mxfp4:out=fp32:bm=128:bn=128",
+        "a16w4.hopper:persistent=1:bm=208:bn=192",
+        "a16w4.hopper:persistent=1:bm=144:bn=128:split=2",
+        "a16w4.hopper:persistent=1:bm=128:bn=128:swap=1",
+        "a4w4.hopper:persistent=1:bm=128:bn=128:x=mxfp4:out=fp32",
         "a16w4.hopper:bm=8:bn=64:bk=256:stages=4:repair=1:layout=paired",
     ],
 )
@@ -143,36 +159,58 @@ def test_a_tiling_that_would_be_wrong_is_no_kernel(name):
         catalogue.find(name)
 
 
-def forced(family):
-    if not catalogue.runs_on("a16w4", family, device_at(torch.device("cuda", 0)).target):
+@pytest.mark.parametrize("rest", ["k=512", "k=512 w_layout=paired", "k=512 dtype=fp16", "k=736 dtype=fp16"])
+def test_the_large_cases_below_reach_the_persistent_kernel(rest):
+    problem = parse_problem("a16w4", f"m={LARGE[0]} n={LARGE[1]} {rest}")
+    assert ":persistent=1:" in next(catalogue.members("hopper", problem, H100)).name
+
+
+def test_hoppers_first_guess_accepts_any_packed_problem():
+    rng = random.Random(0)
+    for _ in range(40):
+        op, extra = rng.choice(
+            [("a16w4", "dtype=fp16"), ("a16w4", "bias=1"), ("a4w4", "out=fp32"), ("a4w4", "")]
+        )
+        m, n, groups = (round(2 ** rng.uniform(0, most)) for most in (14, 12, 9))
+        layout = rng.choice(["", "w_layout=paired"])
+        problem = parse_problem(op, f"m={m} n={n * rng.choice([1, 8])} k={32 * groups} {extra} {layout}")
+        facts = example_site(problem, H100).facts
+        assert refusal(next(catalogue.members("hopper", problem, H100)), facts) is None, problem
+
+
+def device_with(family):
+    device = device_at(torch.device("cuda", 0))
+    if not catalogue.runs_on("a16w4", family, device.target):
         pytest.skip(f"{family} does not run on this GPU")
+    return device
+
+
+def forced(family):
+    device_with(family)
     return kp.force(family)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", GPU_FAMILIES)
 def test_each_family_on_awkward_shapes(family):
-    rows = {"skinny": (1, 7, 3, 8), "persistent": (33, 70, 1000, 2300)}.get(family, (1, 33, 7, 300))
-    is_by_tma = family == "persistent"
-    columns = (8, 264, 4104, 5200) if is_by_tma else (1, 264, 101, 520)
-    cases = zip(rows, columns, (32, 2880, 1184, 4128), strict=True)
+    rows = (1, 7, 3, 8) if family == "skinny" else (1, 33, 7, 300)
     with forced(family):
-        check_shapes("cuda", cases, [(16, 16)], torch.bfloat16 if is_by_tma else torch.float32)
+        check_shapes("cuda", zip(rows, (1, 264, 101, 520), (32, 2880, 1184, 4128), strict=True), [(16, 16)])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", GPU_FAMILIES)
-def test_each_family_on_every_code_and_scale(family):
+@pytest.mark.parametrize(("family", "m", "n"), FAMILIES_AND_SIZES)
+def test_each_family_on_every_code_and_scale(family, m, n):
     with forced(family):
-        check_every_code_and_scale("cuda", 8 if family == "skinny" else 40)
+        check_every_code_and_scale("cuda", m, n)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", GPU_FAMILIES)
-def test_fp16_x_meets_scales_far_apart_within_a_row(family):
+@pytest.mark.parametrize(("family", "m", "n"), FAMILIES_AND_SIZES)
+def test_fp16_x_meets_scales_far_apart_within_a_row(family, m, n):
     """Each group of w has any scale from 2^-25 to 2^15, or 2^-127, and x makes up for it."""
     torch.manual_seed(0)
-    m, n, groups = 8 if family == "skinny" else 40, 136, 23
+    groups = 23
     w, w_scale = operand(n, 32 * groups, place="cuda")
     exponents = torch.randint(-24, 15, (groups,), device="cuda")
     x = integers(m, groups, 32, place="cuda", dtype=torch.float32) * 2.0 ** (-10.0 - exponents)[:, None]
@@ -183,19 +221,16 @@ def test_fp16_x_meets_scales_far_apart_within_a_row(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("op", "sizes"),
-    [
-        ("a16w4", "m=5 n=200 k=4128"),
-        ("a16w4", "m=40 n=264 k=2080 w_layout=paired"),
-        ("a16w4", "m=300 n=8200 k=1056 dtype=fp16"),
-        ("a16w4", "m=300 n=328 k=4128 dtype=fp16 bias=1"),
-        ("a4w4", "m=4100 n=200 k=1056"),
-        ("a4w4", "m=4100 n=200 k=96 w_layout=paired out=fp16"),
-    ],
-)
-def test_every_kernel_passes_the_gate(op, sizes):
-    problem, device = parse_problem(op, sizes), device_at(torch.device("cuda", 0))
+@pytest.mark.parametrize(("op", "sizes", "tiling"), PERSISTENT)
+def test_every_path_of_the_persistent_kernel_passes_the_gate(op, sizes, tiling):
+    problem = parse_problem(op, sizes)
+    Gate(problem, device_with("hopper")).check(persistent(problem, tiling))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", ["m=5 n=200 k=4128", "m=40 n=264 k=2080 w_layout=paired"])
+def test_every_kernel_passes_the_gate(sizes):
+    problem, device = parse_problem("a16w4", sizes), device_at(torch.device("cuda", 0))
     gate = Gate(problem, device)
     for kernel in catalogue.kernels_for(problem, device.target):
         if not why_not(kernel, gate.site, local.settings):
@@ -207,7 +242,7 @@ def test_every_kernel_passes_the_gate(op, sizes):
 def test_weights_past_2_to_the_31_bytes(family):
     n, k = (1 << 18) + 64, 1 << 14
     w, w_scale = operand(n, k, place="cuda")
-    x = integers(2 if family == "skinny" else 40, k, place="cuda")
+    x = integers(2, k, place="cuda")
     with forced(family):
         assert_same(kp.gemm_a16w4(x, w, w_scale)[:, -80:], x.double() @ decoded(w[-80:], w_scale[-80:]).T)
 

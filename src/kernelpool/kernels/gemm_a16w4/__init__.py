@@ -5,17 +5,9 @@ These families also serve `gemm_a4w4`, where x is MXFP4 too: their parameter `x`
 
 from kernelpool.kernels import ANY_GPU, ANYWHERE, HOPPER, NVIDIA
 
-FAMILIES = {
-    "skinny": NVIDIA,
-    "hopper": HOPPER,
-    "persistent": HOPPER,
-    "tiled": ANY_GPU,
-    "dense": ANY_GPU,
-    "decoded": ANYWHERE,
-}
+FAMILIES = {"skinny": NVIDIA, "hopper": HOPPER, "tiled": ANY_GPU, "dense": ANY_GPU, "decoded": ANYWHERE}
 DEFAULTS = (
     ("skinny", "m <= 8 and n * k <= 2000000"),
-    ("persistent", "m > 64 and m * n > (800000 if x.dtype == 'fp16' else 2100000)"),
     ("hopper", ANYWHERE),
     ("skinny", ANYWHERE),
     ("dense", "m >= 512 and arch != 'gfx950'"),

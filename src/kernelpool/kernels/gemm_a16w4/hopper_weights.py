@@ -92,12 +92,6 @@ def load_words(
 
 
 @gluon.jit
-def pulled_back(row: gl.tensor, rows: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
-    """TMA is slow to fill in rows beyond a matrix, so the last two tiles overlap, with the same bits."""
-    return gl.maximum(gl.minimum(row, rows - TILE), 0)
-
-
-@gluon.jit
 def own_rows(warp_row: gl.tensor, n: gl.tensor) -> gl.tuple:
     """The last row of the matrix stands in for those beyond it."""
     row = warp_row + (thread() % 32 // 4).to(gl.int32)

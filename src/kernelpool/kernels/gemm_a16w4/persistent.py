@@ -15,11 +15,9 @@ from kernelpool.kernels.gemm_a16w4.hopper_operands import (
 from kernelpool.kernels.gemm_a16w4.operands import Operands, streamable
 from kernelpool.kernels.gemm_a16w4.persistent_kernel import persistent_mxfp4
 from kernelpool.kernels.gemm_a16w4.persistent_ring import ALIGNMENT, W_BYTES, X_BYTES, Geometry
-from kernelpool.kernels.gemm_a16w4.persistent_space import Tiling, space, why_not
+from kernelpool.kernels.gemm_a16w4.persistent_space import Tiling, repairs, why_not
 from kernelpool.manifest import Arg, Manifest
 from kernelpool.target import shared_limit
-
-__all__ = ["kernel", "space"]
 
 _MOST_STAGES = 12
 _CONTROL_BYTES = BARRIER_BYTES.value + ALIGNMENT.value
@@ -28,11 +26,11 @@ _BAND_BYTES = 12 << 20  # of x, which stays in L2 while w passes by
 _LEAST_BAND_ROWS = 2048
 
 
-def kernel(x: str = "bf16", out: str = "bf16", bias: int = 0, layout: str = "", **tiling: int) -> Manifest:
-    operands, t = Operands(x, out, bias, layout), Tiling(**tiling)
+def persistent_manifest(operands: Operands, t: Tiling) -> Manifest:
     if cause := why_not(t, operands):
         raise ValueError(cause)
     g, wide = _geometry(t, operands), _wide_operand(t, operands)
+    out, bias = operands.out, operands.bias
     packed, m, n = ("x", "n", "m") if t.swap else ("w", "m", "n")
     tiles_m, tiles_n, cluster = f"cdiv({m}, {t.bm})", f"cdiv({n}, {t.bn * t.share})", t.share * t.split
     clusters = (
@@ -65,7 +63,6 @@ def kernel(x: str = "bf16", out: str = "bf16", bias: int = 0, layout: str = "", 
     )
     needs = [*operands.conditions, *wide.conditions, *streamable(packed), "w_layout != 'shuffled'"]
     needs += [*vectorisable("out", out, 2), "n % 8 == 0", f"cdiv(k, 64) >= {t.split}"]
-    needs += [f"{packed}_scale.align % 4 == 0", f"{packed}_scale.stride0 % 4 == 0", "k % 128 == 0"] * t.words
     return Manifest(requires=tuple(needs), launches=(*wide.launches, main), workspace=wide.workspace)
 
 
@@ -94,11 +91,9 @@ def _geometry(t: Tiling, operands: Operands) -> Geometry:
         bn=t.bn,
         share_x=t.share,
         split=t.split,
-        # With `swap`, reordering puts paired weights in the order of K, and x, which is plain, must follow.
-        repair=int(bool(operands.layout) if t.swap else operands.can_repair),
+        repair=int(repairs(t, operands)),
         swap=t.swap,
         fp16=int(operands.x == "fp16"),
-        words=t.words,
         buffers=int(t.split == 1),
         consumers=consumers,
         stages=stages,

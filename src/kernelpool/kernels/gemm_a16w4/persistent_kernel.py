@@ -18,7 +18,7 @@ from kernelpool.kernels.gemm_a16w4 import persistent_fp16 as fp16
 from kernelpool.kernels.gemm_a16w4 import persistent_ring as stages
 from kernelpool.kernels.gemm_a16w4 import persistent_sums as sums
 from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
-from kernelpool.kernels.gemm_a16w4.persistent_loop import load_words, summed
+from kernelpool.kernels.gemm_a16w4.persistent_loop import summed
 from kernelpool.kernels.gemm_a16w4.persistent_ring import W_BYTES, X_BYTES, Geometry
 from kernelpool.kernels.gemm_a16w4.persistent_split import own_share
 
@@ -61,7 +61,8 @@ def persistent_mxfp4(
 ) -> None:
     G: gl.constexpr = _geometry(GEOMETRY)
     OUT_FP16: gl.constexpr = out_map.dtype == gl.float16
-    sizes = Sizes(m, n, (groups + 1) // 2, tiles_m, tiles_n, tiles_m * tiles_n, tiles_m * tiles_n, band)
+    tiles = tiles_m * tiles_n
+    sizes = Sizes(m, n, (groups + 1) // 2, tiles_m, tiles_n, tiles, tiles, band)
     vectors = Vectors(w_scale, scale_stride, groups, bias, bias_stride, has_bias != 0)
     if ptx.warp() == 1:
         for index in gl.static_range(3):
@@ -100,8 +101,8 @@ def _tensor_map(INDEX: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _place(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> gl.tuple:
-    _, x_row, w_row = schedule.place(tile, sizes, G)
-    return weights.pulled_back(x_row, sizes.m, G.bm), weights.pulled_back(w_row, sizes.n, G.bn)
+    _, x_row, w_row = schedule.corner(tile, sizes, G)[0]
+    return x_row, w_row
 
 
 @gluon.jit
@@ -174,7 +175,7 @@ def _consume(
     prefetch(rows[0], x_row == 0)
     prefetch(rows[1], x_row == 0)
     gdc_wait()
-    scales = load_words(rows, 0, groups) if G.words else weights.load_scales(rows, 0, groups)
+    scales = weights.load_scales(rows, 0, groups)
     for tile in range(first_tile, last_tile, stride):
         corner = w_row + ring.PIECE_ROWS * consumer, x_row + schedule.part(G) * (G.bm // G.split)
         bias = _load_bias(vectors, w_row + warp_row, sizes.n)
@@ -182,7 +183,7 @@ def _consume(
         # The last products hide finding the next tile, and the epilogue hides loading its first scales.
         x_row, w_row = _place(gl.minimum(tile + stride, last_tile - 1), sizes, G)
         rows = weights.scale_rows(first_scales, vectors.scale_stride, w_row + warp_row, sizes.n)
-        scales = load_words(rows, 0, groups) if G.words else weights.load_scales(rows, 0, groups)
+        scales = weights.load_scales(rows, 0, groups)
         values = sums.settled(total.sums)
         stages.release_previous(cursor, True, G)
         if G.fp16:

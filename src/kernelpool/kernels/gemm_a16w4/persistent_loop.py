@@ -10,7 +10,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
 from kernelpool.kernels.common import mxfp4_ptx
-from kernelpool.kernels.common.hopper import ptx, ring
+from kernelpool.kernels.common.hopper import ring
 from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 from kernelpool.kernels.gemm_a16w4 import persistent_fp16 as fp16
 from kernelpool.kernels.gemm_a16w4 import persistent_ring as stages
@@ -45,10 +45,7 @@ def summed(
     The last products are left running, and their stage is not released.
     """
     total, steps = Total(sums.zeros(G.bm), fp16.usual_units()), (groups + 1) // 2
-    if G.words:
-        factors = _factors(_pick(scales, 0), G)
-    else:
-        factors, scales = _factors(scales, G), weights.load_scales(rows, 4, groups)
+    factors, scales = _factors(scales, G), weights.load_scales(rows, 4, groups)
     reader = Reader(cursor, offset, cursor[0], _load_group(ring.await_loads(cursor), offset, 0, G))
     # There is always a step. Given a loop that might not run at all, ptxas would serialise each wgmma.
     step, has_step = gl.to_tensor(0), gl.to_tensor(True)
@@ -59,28 +56,10 @@ def summed(
         total, reader = _step(total, reader, current, converts, step > 0, has_step, 0, G)
         if has_step:
             has_step = step + 2 < steps
-            if G.words:
-                factors = _factors(_pick(scales, (step >> 1) + 1 & 3), G)
-                if step & 7 == 4:
-                    scales = load_words(rows, (step >> 1) + 2, groups)
-            else:
-                factors, scales = _factors(scales, G), weights.load_scales(rows, 2 * step + 8, groups)
+            factors, scales = _factors(scales, G), weights.load_scales(rows, 2 * step + 8, groups)
             total, reader = _step(total, reader, current, converts, True, has_step, 2, G)
         step += 2
     return total, reader.cursor
-
-
-@gluon.jit
-def load_words(rows: gl.tuple, first: gl.tensor, groups: gl.tensor) -> gl.tuple:
-    text: gl.constexpr = "ld.global.L2::256B.b32 $0, [$1];"
-    group = gl.minimum(4 * (first + (weights.thread() % 4).to(gl.int32)), groups - 4).to(gl.uint32)
-    return ptx.run(text, "=r,l", (rows[0] + group,)), ptx.run(text, "=r,l", (rows[1] + group,))
-
-
-@gluon.jit
-def _pick(words: gl.tuple, lane: gl.tensor) -> gl.tuple:
-    shift = (weights.thread() % 4 * 8).to(gl.int32)
-    return weights.of_quad(words[0], lane) >> shift & 255, weights.of_quad(words[1], lane) >> shift & 255
 
 
 @gluon.jit

@@ -28,7 +28,6 @@ class Geometry:
     repair: int
     swap: int  # the output is [rows of w, rows of x]
     fp16: int  # x is, and so are the decoded weights
-    words: int
     buffers: int  # as in `schedule`: with none, each cluster has only one tile
     consumers: int
     stages: int
@@ -39,6 +38,8 @@ class Geometry:
     # What `schedule` asks of any geometry.
     share_w: int = 1
     slots: int = 0
+    halves: int = 0
+    block_scales: int = 0
 
 
 @gluon.jit

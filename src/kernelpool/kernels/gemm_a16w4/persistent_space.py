@@ -2,14 +2,15 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelpool.kernels.common.describe import Parameters, cdiv, changed_fields
+from kernelpool.kernels.common.describe import cdiv
 from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.target import Target
 
+_RACED = 5
+_RACED_SHARED = 2
 _WIDEST = {128: 256, 192: 192}  # by bn, the most rows of x whose sums fit the registers
 _MOST_SPLIT = 4
 # By a cluster's size. It lies within one GPC, and an H100's GPCs leave so many SMs over.
@@ -23,7 +24,6 @@ class Tiling:
     share: int = 1  # blocks of a cluster that load one tile of x between them
     split: int = 1  # blocks of a cluster that divide K
     swap: int = 0  # two MXFP4 operands change parts, so that w is the one to be decoded beforehand
-    words: int = 0
 
 
 def why_not(t: Tiling, operands: Operands) -> str | None:
@@ -40,36 +40,37 @@ def why_not(t: Tiling, operands: Operands) -> str | None:
     )
 
 
-def space(problem: Mxfp4Gemm, target: Target) -> Iterator[Parameters]:
+def repairs(t: Tiling, operands: Operands) -> bool:
+    """With `swap`, reordering puts paired weights in the order of K, and x, which is plain, must follow."""
+    return bool(operands.layout) if t.swap else operands.can_repair
+
+
+def best(problem: Mxfp4Gemm, target: Target) -> dict[Tiling, float]:
+    """Each with its score, the least first."""
+    if problem.n % 8:
+        return {}
     operands = Operands.of(problem)
-    if not problem.is_streamable or problem.n % 8 or operands.out == "fp32" or problem.m <= 32:
-        return
-    choices = itertools.product(range(64, 257, 16), _WIDEST, (1,), range(1, _MOST_SPLIT + 1), (0, 1))
-    tilings = [
-        t
-        for choice in choices
-        if not why_not(t := Tiling(*choice), operands) and cdiv(problem.k, 64) >= t.split
-    ]
-    tilings.sort(key=lambda t: _score(t, problem, target))
-
-    whole = [t for t in tilings if t.split == 1]
-    chosen = whole[:3] + [dataclasses.replace(t, share=2) for t in whole[:2]]
-    chosen += [dataclasses.replace(t, words=1) for t in whole[:2] if problem.k % 128 == 0]
-    chosen += [
-        t
-        for t in tilings
-        if t.split > 1 and _score(t, problem, target) < 1.2 * _score(whole[0], problem, target)
-    ][:4]
-    yield from (operands.parameters | changed_fields(t) for t in chosen)
+    choices = itertools.product(range(64, 257, 16), _WIDEST, range(1, _MOST_SPLIT + 1), (0, 1))
+    tilings = [Tiling(bm, bn, split=split, swap=swap) for bm, bn, split, swap in choices]
+    tilings = [t for t in tilings if not why_not(t, operands) and cdiv(problem.k, 64) >= t.split]
+    scores = {t: _score(t, problem, operands, target) for t in tilings}
+    chosen = {t: scores[t] for t in sorted(scores, key=scores.__getitem__)[:_RACED]}
+    unsplit = [t for t in chosen if t.split == 1][:_RACED_SHARED]
+    return chosen | {dataclasses.replace(t, share=2): scores[t] for t in unsplit}
 
 
-def _score(t: Tiling, problem: Mxfp4Gemm, target: Target) -> float:
+def _score(t: Tiling, problem: Mxfp4Gemm, operands: Operands, target: Target) -> float:
     """For ranking tilings, fitted to an H100's microseconds. It is never shown as a time."""
     m, n = (problem.n, problem.m) if t.swap else (problem.m, problem.n)
-    turns = cdiv(cdiv(m, t.bm) * cdiv(n, t.bn) * t.split, target.cus - _IDLE_SMS[t.split])
-    step = t.bn * 1.85e-5 * (t.bm**3 + 100**3) ** (1 / 3)
-    arranging = 0.7e-6 * m * problem.k if Operands.of(problem).x == MXFP4 else 0
-    summing = (t.split > 1) * (0.7 + t.bm * t.bn * (1 - 1 / t.split) * 1.6e-4)
-    return (
-        2.5 + turns * (cdiv(problem.k, 64 * t.split) * step + 0.2 + t.bm * t.bn * 2e-5 + summing) + arranging
-    )
+    blocks = cdiv(m, t.bm) * cdiv(n, t.bn) * t.split
+    turns = cdiv(blocks, max(target.cus - _IDLE_SMS[t.split], t.split))
+    occupied = blocks / turns / target.cus
+    multiplying, loading = t.bm * t.bn * 1.78e-5, t.bm * occupied * 1.02e-3
+    decoding = t.bn * (2.03e-3 + 5.2e-4 * repairs(t, operands) + 3.8e-4 * (operands.x == "fp16"))
+    # With fewer SMs at work, the chip keeps a higher clock.
+    step = (multiplying**3 + decoding**3 + loading**3) ** (1 / 3) * (0.91 + 0.09 * occupied)
+    missing_rows = max(t.bm - m, 0) * (operands.x != MXFP4)
+    step = max(step, 4e-3 * missing_rows)
+    storing = t.bm * t.bn * (4.2e-5 + 1.94e-4 * (1 - 1 / t.split)) + 0.4 * (t.split > 1)
+    arranging = 1.36 + 6.7e-7 * m * problem.k if operands.x == MXFP4 else 0
+    return float(2.5 + turns * (cdiv(problem.k, 64 * t.split) * step + storing) + arranging)

@@ -1,4 +1,4 @@
-"""From the teams' sums in `hopper_kernel.py` to the output."""
+"""From the teams' sums in `teams_kernel.py` to the output."""
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon

@@ -1,4 +1,4 @@
-"""Hopper: TMA loads both operands, and weights are decoded into the registers that wgmma reads.
+"""Hopper, for small outputs: a block has one tile, and many warps work on it.
 
 The sums are [rows of w, rows of x], so a few rows of x waste little of the matrix unit. A warp has 16 rows of
 w. Within a block, `parts` teams of warps take K's steps in turn; across blocks, `split` divide K and `share`
@@ -20,11 +20,11 @@ from triton.language import debug_barrier, swizzle2d
 from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.hopper import ptx, ring
-from kernelpool.kernels.gemm_a16w4 import hopper_ring as stages
 from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
+from kernelpool.kernels.gemm_a16w4 import teams_ring as stages
 from kernelpool.kernels.gemm_a16w4.early import prefetch_rows
-from kernelpool.kernels.gemm_a16w4.hopper_epilogue import finish
 from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
+from kernelpool.kernels.gemm_a16w4.teams_epilogue import finish
 
 _BAND = gl.constexpr(16)  # tiles along M that run together, and meet in L2
 _LIFT = gl.constexpr(126)
@@ -46,6 +46,12 @@ class Geometry:
 @gluon.constexpr_function
 def _geometry(text: str) -> Any:
     return Geometry(*[int(word) for word in text.split()])
+
+
+@gluon.jit
+def _pulled_back(row: gl.tensor, rows: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """As in `schedule.corner`, the last tile ends with the matrix."""
+    return gl.maximum(gl.minimum(row, rows - TILE), 0)
 
 
 @gluon.jit
@@ -124,8 +130,8 @@ def hopper_mxfp4(
     SPAN: gl.constexpr = G.parts * G.bk // 32  # the groups of a round, in which each team takes one step
     tiles_m = gl.cdiv(m * G.planes, G.bm)
     down, across = swizzle2d(0, gl.program_id(0) // G.share, tiles_m, gl.cdiv(n, G.bn * G.share), _BAND)
-    w_row = weights.pulled_back((across * G.share + gl.program_id(0) % G.share) * G.bn, n, G.bn)
-    x_row = weights.pulled_back(down * G.bm, m * G.planes, G.bm)
+    w_row = _pulled_back((across * G.share + gl.program_id(0) % G.share) * G.bn, n, G.bn)
+    x_row = _pulled_back(down * G.bm, m * G.planes, G.bm)
     rounds = gl.cdiv(groups, SPAN)
     first = gl.program_id(1) * rounds // G.split
     rounds = (gl.program_id(1) + 1) * rounds // G.split - first
@@ -145,9 +151,6 @@ def hopper_mxfp4(
         )
         w_start = w + w_row * w_stride0 + first * (4 * SPAN)
         prefetch_rows(w_start, w_stride0, n - w_row, gl.minimum(early_words, 4 * count), G.bn)
-    if (warp == 0) & (2 * across < count):  # the blocks that have the same x each ask for a chunk of it
-        own_row = x_row + gl.program_id(0) % G.share * (G.bm // G.share)
-        ptx.prefetch_box(maps[1], 0, own_row, first * (32 * SPAN) + across * CHUNK)
     x_tiles = gl.allocate_shared_memory(
         gl.bfloat16, [G.stages * G.parts * CHUNKS, G.bm, CHUNK], gl.NVMMASharedLayout(128, 16, 2)
     )

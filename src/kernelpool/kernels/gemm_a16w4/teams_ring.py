@@ -1,4 +1,4 @@
-"""The stages of shared memory that TMA fills for `hopper_kernel.py`. Each team of warps has its own.
+"""The stages of shared memory that TMA fills for `teams_kernel.py`. Each team of warps has its own.
 
 The tiles of x are Triton's only allocation, so they start its shared memory. The tiles of w follow, and the
 barriers are at the very end. Triton sees none of their use, so it never makes the warps wait for each other.
