@@ -36,6 +36,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     return 0;
 }
 
+CUresult cuTensorMapEncodeIm2col(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                 const cuuint64_t *sizes, const cuuint64_t *strides, const int *lower, const int *upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t *steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    const int64_t windows[] = {lower[1], lower[0], upper[1], upper[0], steps[2], steps[1], pixels, channels};
+    cuTensorMapEncodeTiled(map, type, rank, address, sizes, strides, 0, steps, interleave, swizzle, promotion, fill);
+    memcpy(map->opaque + 2 * rank, windows, sizeof windows);
+    return 0;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
     record made = {{config->gridDimX, config->gridDimY, config->gridDimZ}, config->sharedMemBytes, 0, 0, *(size_t *)extra[3]};
     for (unsigned i = 0; i < config->numAttrs; i++) {

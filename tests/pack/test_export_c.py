@@ -118,7 +118,9 @@ def assert_launches_as_python_would(exported, problem):
                 words += [
                     evaluate(step, facts) * DTYPE_BYTES[geometry.dtype] for step in geometry.strides[::-1]
                 ]
-            struct.pack_into(f"{len(words)}Q", wanted, offset, *words)
+                if geometry.im2col:
+                    words += [evaluate(number, facts) for number in geometry.im2col] + list(geometry.box[2:])
+            struct.pack_into(f"{len(words)}q", wanted, offset, *words)
         shape = (launch.shared, launch.dependent, (*launch.cluster, 0)[0], len(wanted))
         assert tuple(record.numbers) == (*grid_of(launch, facts), *shape), problem
         assert bytes(record.buffer[: len(wanted)]) == wanted, problem
@@ -184,6 +186,13 @@ def test_c_serves_the_winners(hollow_pack, tmp_path, is_private):
         (cover,) = coverage(exported.archive, [problem], H100)
         assert (exported.call(problem), exported.kernel) == (OK, cover.kernel)
         assert (cover.cover == "winner") == (tokens in (16, 24, 64, 500) or (is_private and tokens == 20))
+
+
+def test_c_encodes_the_windows_of_a_convolution(hollow_pack, tmp_path):
+    problem = parse_problem("conv", "n=8 c=128 h=28 k=256 r=3 rw=2 s=2 sw=3 padw=4")
+    exported = Exported(hollow_pack(tmp_path / "p", "sm_90", [problem], ops=()))
+    assert exported.call(problem) == OK and exported.kernel.startswith("conv.im2col")
+    assert_launches_as_python_would(exported, problem)
 
 
 def test_errors_are_codes_and_launch_nothing(general):

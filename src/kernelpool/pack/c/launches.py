@@ -116,7 +116,8 @@ def _geometry(tensor_map: TensorMap, scope: Scope) -> str:
     item = DTYPE_BYTES[tensor_map.dtype]
     shape = [f"(uint64_t){scope.c(size)}" for size in reversed(tensor_map.shape)]
     strides = [f"(uint64_t){scope.c(step)} * {item}" for step in reversed(tensor_map.strides)]
-    parts = (_listed(part) for part in (shape, strides or ["0"], tensor_map.box[::-1]))
+    im2col = [scope.c(number) for number in reversed(tensor_map.im2col)]
+    parts = (_listed(part or ["0"]) for part in (shape, strides, tensor_map.box[::-1], im2col))
     return f"{{{item}, {len(shape)}, {tensor_map.swizzle}, {', '.join(parts)}}}"
 
 
