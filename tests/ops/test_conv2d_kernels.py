@@ -23,6 +23,19 @@ from kernelpool.tuner.gate import Gate, WrongResult
 H100 = Target("sm_90", "H100", 132)
 OWN_FAMILIES = [family for family in catalogue.families("conv") if family != "vendor"]
 
+# Groups, and the input and output channels of each.
+WIDTHS = [
+    (1, 3, 24),
+    (1, 24, 40),
+    (1, 72, 24),
+    (1, 19, 7),
+    (16, 1, 1),
+    (8, 1, 3),
+    (5, 1, 1),
+    (6, 4, 4),
+    (8, 3, 5),
+]
+
 # Ways in which such kernels are known to go wrong, with shapes that between them reach every family.
 TRAPS = {
     "filters that are no multiple of the store width": [
@@ -104,9 +117,7 @@ def failures(problem, device, most=None):
 def random_problem(seed):
     draw = random.Random(seed).choice
     while True:
-        g, cg, kg = draw(
-            [(1, 3, 24), (1, 24, 40), (1, 5, 7), (16, 1, 1), (8, 1, 3), (5, 1, 1), (6, 4, 4), (8, 3, 5)]
-        )
+        g, cg, kg = draw(WIDTHS)
         r, s = draw([1, 2, 3, 3, 3, 5]), draw([1, 1, 1, 2, 3])
         try:
             return Conv.of(
@@ -141,7 +152,7 @@ def test_the_traps_reach_every_family():
 def test_every_kernel_on_random_geometries(part, device):
     count = 4 if device.place.type == "cuda" else 1
     problems = [random_problem(part + 6 * index) for index in range(count)]
-    assert not [failure for problem in problems for failure in failures(problem, device)]
+    assert not [failure for problem in problems for failure in failures(problem, device, most=2)]
 
 
 @pytest.mark.parametrize(

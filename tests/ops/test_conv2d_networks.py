@@ -1,5 +1,6 @@
 """The distinct convolutions of three networks, at 224 x 224."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -65,13 +66,23 @@ def layers(network, batch):
     return list(dict.fromkeys(network(functools.partial(Conv, n=batch))))
 
 
+def default_family(problem, target):
+    site = example_site(problem, Target.parse(target))
+    return next(choice.kernel.family for choice in by_rule(site) if not refusal(choice.kernel, site.facts))
+
+
 @NETWORKS
 @pytest.mark.parametrize("target", ["sm_90/H100/132", "sm_80/A100/108", "gfx942/MI300X/304"])
 def test_depthwise_layers_default_to_a_kernel_of_ours(network, target):
     for problem in layers(network, 32):
-        site = example_site(problem, Target.parse(target))
-        chosen = next(choice.kernel for choice in by_rule(site) if not refusal(choice.kernel, site.facts))
-        assert problem.g == 1 or chosen.family in ("halo", "depthwise"), problem
+        assert problem.g == 1 or default_family(problem, target) in ("halo", "depthwise"), problem
+
+
+@pytest.mark.parametrize("variant", [{"bias": True}, {"n": 1}, {"n": 1, "layout": "nchw"}], ids=str)
+@NETWORKS
+def test_hopper_leaves_the_vendor_no_layer_with_a_bias_or_a_batch_of_one(network, variant):
+    for problem in layers(network, 32):
+        assert default_family(dataclasses.replace(problem, **variant), "sm_90/H100/132") != "vendor", problem
 
 
 @pytest.mark.gpu

@@ -193,8 +193,8 @@ def _peers(problem: Conv) -> dict[str, Peer]:
 
     if problem.layout == "nchw":
         return {"torch-nchw": as_given}
-    # Torch is faster on some grouped layers in NCHW, and a user may keep a whole model so.
-    return {"cudnn-nhwc": as_given, "torch-nchw": in_nchw}
+    # Torch is faster on some layers in NCHW, and a user may keep a whole model so. A slice stays a slice.
+    return {"cudnn-nhwc": as_given} | ({} if problem.sliced else {"torch-nchw": in_nchw})
 
 
 OP = Op(

@@ -82,7 +82,7 @@ def kernel(
     shared = _ALIGNMENT + tile["end"]
     only = launch(dense_wgmma, grid, args, constants, shared=shared, dependent=True, maxnreg=168)
     manifest = Manifest(requires=tuple(requires), launches=(only,))
-    return after_repacking(manifest, dtype, repack)
+    return after_repacking(manifest, dtype, repack, fills_an_sm=True)
 
 
 def _has_room(places: int | str, staged: int | str) -> str:

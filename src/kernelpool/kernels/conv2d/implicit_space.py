@@ -11,7 +11,7 @@ from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.target import Target
 
-_RACED = 7
+_RACED = 8
 _CLUSTERED_SMS = 120  # of an H100, in clusters of 4 or 8
 
 
@@ -38,7 +38,7 @@ class Access:
 
     @property
     def has_vectors(self) -> bool:
-        """Otherwise loads pass through registers, and do not overlap the products."""
+        """Of 8 bytes or more. With less, each thread has many addresses to keep."""
         return min(self.xv, self.wv) >= 4
 
 
@@ -52,7 +52,6 @@ _HOPPER_TILES = (
 )
 _HOPPER_TILES_WITHOUT_VECTORS = (
     *(Tile(64, 64, 64, 4, 3, split) for split in (1, 2, 4, 8)),
-    Tile(64, 64, 32, 4, 4),
     Tile(32, 64, 128, 4, 3),
     Tile(64, 128, 64, 8, 3),
     Tile(64, 128, 32, 4, 3),
@@ -72,11 +71,13 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     common = describe.operand_class(problem) | {"wide": describe.is_wide(problem)}
     writes_most = problem.kg > problem.cg and problem.traffic > 16 << 20
     (start,) = describe.launch_classes(problem, target, 3 if writes_most else describe.ALL_AT_ONCE)
-    for access in _accesses(problem, target):
-        tiles = sorted(_tiles(problem, target, access), key=lambda tile: _score(problem, target, tile))
-        # Where another family is made for the problem, this one is only its safety net.
-        for tile in tiles[: _RACED if problem.cg >= 16 else 1]:
-            yield common | vars(access) | vars(tile) | start
+    choices = [
+        (access, tile) for access in _accesses(problem, target) for tile in _tiles(problem, target, access)
+    ]
+    choices.sort(key=lambda choice: _score(problem, target, *choice))
+    # Where another family is made for the problem, this one is only its safety net.
+    for access, tile in choices[: _RACED if problem.cg >= 16 else 1]:
+        yield common | vars(access) | vars(tile) | start
 
 
 def _accesses(problem: Conv, target: Target) -> list[Access]:
@@ -91,7 +92,7 @@ def _accesses(problem: Conv, target: Target) -> list[Access]:
         return [direct]
     form = "pointwise" if describe.is_pointwise(problem) else "any"
     repacked = Access(form, direct.planar.removeprefix("x"), 8, 8, direct.yv, repack)
-    return [direct, repacked] if describe.has_one_tap(problem) else [repacked]
+    return [direct, repacked] if describe.has_one_tap(problem) and not problem.sliced else [repacked]
 
 
 def _direct(problem: Conv) -> Access:
@@ -124,25 +125,34 @@ def _tiles(problem: Conv, target: Target, access: Access) -> list[Tile]:
     for tile in tiles:
         bn = min(tile.bn, max(next_pow2(problem.kg), least))
         bk = min(tile.bk, max(next_pow2(problem.terms), least), deepest)
-        warps = tile.warps if bn == tile.bn else 4
+        warps = tile.warps if (bn, bk) == (tile.bn, tile.bk) else 4
         stages = min(tile.stages, cdiv(problem.terms, bk * tile.split) + 1)
-        tile = Tile(tile.bm, bn, bk, warps, stages, tile.split)
-        has_room = _blocks(problem, tile) <= 3 * target.cus and problem.terms >= bk * tile.split
-        fitted += [tile] if tile.split == 1 or has_room else []
-    return list(dict.fromkeys(fitted))
+        # Shallow steps read half lines, which pays only where they spare a short sum its padding.
+        if tile.bk > 32 or problem.terms <= 128 or not access.has_vectors:
+            fitted.append(Tile(tile.bm, bn, bk, warps, stages, tile.split))
+    return [tile for tile in dict.fromkeys(fitted) if tile.split == 1 or _can_split(problem, target, tile)]
+
+
+def _can_split(problem: Conv, target: Target, tile: Tile) -> bool:
+    return _blocks(problem, tile) <= 3 * target.cus and problem.terms >= tile.bk * tile.split
 
 
 def _blocks(problem: Conv, tile: Tile) -> int:
     return cdiv(problem.pixels, tile.bm) * cdiv(problem.kg, tile.bn) * problem.g * tile.split
 
 
-def _score(problem: Conv, target: Target, tile: Tile) -> float:
-    """For ranking tiles, fitted to an H100's microseconds. It is never shown as a time."""
+def _score(problem: Conv, target: Target, access: Access, tile: Tile) -> float:
+    """For ranking, fitted to an H100's microseconds. It is never shown as a time."""
     steps, outputs = cdiv(problem.terms, tile.bk * tile.split), tile.bm * tile.bn
     loaded = (tile.bm + tile.bn) * tile.bk
     turns = cdiv(_blocks(problem, tile), target.cus if tile.split < 4 else _CLUSTERED_SMS)
     shared = 2 * tile.stages * loaded + 4 * outputs * (tile.split > 1) + 1024
     resident = max(min(target.shared_bytes // shared, (64 << 10) // (2048 * tile.warps + outputs)), 1)
-    moving = turns * (2.6e-5 * steps * loaded + 1.15e-4 * outputs + 0.18)
-    waiting = cdiv(turns, resident) * 0.176 * steps
-    return math.hypot(moving, waiting) + 1.9 * (tile.split > 1)
+
+    operands = ((tile.bm, access.xv), (tile.bn, access.wv))
+    narrow_loads = sum(rows * tile.bk // lanes for rows, lanes in operands if lanes < 4)
+    moving = turns * (steps * (2.3e-5 * loaded + 4.9e-5 * narrow_loads) + 7.8e-5 * outputs + 0.08)
+    waiting = cdiv(turns, resident) * steps * (0.54 if 1 in (access.xv, access.wv) else 0.16)
+    sizes = {"x": problem.n * problem.c * problem.h * problem.columns.size, "w": problem.k * problem.terms}
+    repacking = 1.7 + 1.3e-6 * sum(map(sizes.__getitem__, access.repack)) if access.repack else 0
+    return math.hypot(moving, waiting) + 1.15 * (tile.split > 1) + repacking

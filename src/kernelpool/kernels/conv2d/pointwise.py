@@ -5,38 +5,31 @@ down a column, so each output column is one, and all share the weights.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import Parameters
 from kernelpool.kernels.common.restating import restated
 from kernelpool.kernels.conv2d import describe
+from kernelpool.kernels.conv2d.as_gemm import Strides, gemm_facts, gemm_tilings
 from kernelpool.kernels.gemm import hopper
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.conv2d import Conv
-from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
 
 _RACED = 5
-
-
-def _matrices(batches: str, m: str, **strides: tuple[str, str]) -> dict[str, str]:
-    """The facts of a GEMM, given the strides between each tensor's matrices and between their rows."""
-    meanings = {"b": batches, "m": m, "n": "kg", "k": "cg"}
-    for tensor, shape in {"x": (m, "cg"), "w": ("kg", "cg"), "out": (m, "kg")}.items():
-        meanings |= describe.tensor_facts(tensor, (batches, *shape), (*strides[tensor], f"{tensor}.stride3"))
-    return meanings
-
-
-_BY_GROUP = _matrices(
-    "g", "pixels", x=("cg", "x.stride2"), w=("kg * w.stride0", "w.stride0"), out=("kg", "out.stride2")
+_BY_GROUP = gemm_facts(
+    "g",
+    "pixels",
+    x=Strides("cg", "x.stride2"),
+    w=Strides("kg * w.stride0", "w.stride0"),
+    out=Strides("kg", "out.stride2"),
 )
-_BY_COLUMN = _matrices(
+_BY_COLUMN = gemm_facts(
     "columns.outputs",
     "(n * rows.outputs)",
-    x=("columns.stride * x.stride2", "rows.stride * x.stride1"),
-    w=("0", "w.stride0"),
-    out=("out.stride2", "out.stride1"),
+    x=Strides("columns.stride * x.stride2", "rows.stride * x.stride1"),
+    w=Strides("0", "w.stride0"),
+    out=Strides("out.stride2", "out.stride1"),
 )
 
 
@@ -53,15 +46,13 @@ def kernel(dtype: str, bias: int = 0, strided: int = 0, **tiling: int) -> Manife
 
 def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     is_channels_last = problem.layout == "nhwc" and not problem.sliced
-    if describe.has_one_tap(problem) and is_channels_last and min(problem.cg, problem.kg) >= 8:
-        strided = not describe.is_pointwise(problem)
-        batches, rows = (
-            (problem.columns.outputs, problem.n * problem.rows.outputs)
-            if strided
-            else (problem.g, problem.pixels)
-        )
-        gemm = Gemm(rows, problem.kg, problem.cg, batches, problem.dtype, bias=problem.bias)
-        for parameters in itertools.islice(hopper.space(gemm, target), _RACED):
-            yield {name: value for name, value in parameters.items() if name != "out"} | {
-                "strided": int(strided)
-            }
+    if not describe.has_one_tap(problem) or not is_channels_last or min(problem.cg, problem.kg) < 8:
+        return
+    strided = not describe.is_pointwise(problem)
+    if strided and problem.g > 1:
+        return
+    tilings = gemm_tilings(problem, target, problem.columns.outputs if strided else problem.g, problem.cg)
+    if problem.cg % 16 and problem.pixels > 64 * target.cus:
+        # Rows that straddle sectors cost L2 more requests, and blocks that share their loads make fewer.
+        tilings.sort(key=lambda tiling: not tiling.keys() & {"share_x", "share_w"})
+    yield from (tiling | {"strided": int(strided)} for tiling in tilings[:_RACED])

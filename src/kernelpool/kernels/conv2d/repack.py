@@ -4,8 +4,8 @@ import dataclasses
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.describe import ints, launch, members, under_2gib
 from kernelpool.kernels.common.restating import restated
 from kernelpool.kernels.conv2d import describe
@@ -23,11 +23,19 @@ _GROUPS = {"x": "g", "w": "1"}
 
 @triton.jit
 def repack_operands(
-    x: tl.tuple, w: tl.tuple, cg: tl.tensor, ahead: tl.tuple, DEPENDENT: tl.constexpr = False
+    x: tl.tuple,
+    w: tl.tuple,
+    cg: tl.tensor,
+    ahead: tl.tuple,
+    early: tl.tensor,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     block = tl.program_id(0)
     fetch_ahead(w.source if x is None else x.source, ahead, DEPENDENT)
-    wait_for_inputs(DEPENDENT)
+    if DEPENDENT:
+        gdc_wait()
+        if early:
+            gdc_launch_dependents()
     if x is not None:
         _copy(x, cg, block)
         block -= x.blocks
@@ -50,7 +58,7 @@ def _copy(tensor: tl.tuple, cg: tl.tensor, block: tl.tensor) -> None:
         tl.store(tensor.target + ((pixel * in_pixel + chunk) * 8 + lane), values, is_pixel)
 
 
-def after_repacking(manifest: Manifest, dtype: str, tensors: str) -> Manifest:
+def after_repacking(manifest: Manifest, dtype: str, tensors: str, *, fills_an_sm: bool = False) -> Manifest:
     """The same kernel, for `tensors` of any strides. With "xw", groups may also be of any width."""
     if not tensors:
         return manifest
@@ -84,6 +92,8 @@ def after_repacking(manifest: Manifest, dtype: str, tensors: str) -> Manifest:
         workspace += [copy]
     grid, dependent = [" + ".join(blocks)], manifest.launches[0].dependent
     args += describe.prefetch_arguments(grid, describe.ALL_AT_ONCE, tensors[0])
+    # Started while this launch crowds the SMs, small blocks would pile up on the first to have room.
+    args += ints(early=f"1 if {fills_an_sm} or {grid[0]} <= 2 * cus else 0")
     first = launch(repack_operands, grid, args, {}, warps=8, dependent=dependent)
     main = restated(manifest, meanings)
     return dataclasses.replace(
