@@ -24,11 +24,11 @@ H100 = Target("sm_90", "H100", 132)
 CASES = [
     ("a8w8", "bias=1", Tiling(8, 64, swap=1, split=6, resident=2)),
     ("a8w8", "b=2 q=int8 bias=1", Tiling(256, 128, 2, share_x=2, buffers=2)),
-    ("a8w8", "per_tensor=x", Tiling(128, 128, 2, split=3, share_w=2)),
-    ("blockscale", "", Tiling(256, 128, 2, share_x=2, buffers=4)),
-    ("blockscale", "b=2", Tiling(256, 128, 2, share_x=2, buffers=2, halves=1)),
+    ("a8w8", "per_tensor=x", Tiling(128, 128, 2, split=3, share_w=2, tight=1)),
+    ("blockscale", "m=37", Tiling(128, 128, 2, share_x=4, buffers=2, box=16)),
+    ("blockscale", "b=2", Tiling(256, 128, 2, share_x=2, buffers=2, halves=1, tight=1)),
     ("a8w8", "bias=1", Tiling(256, 128, 2, buffers=4, halves=1)),
-    ("blockscale", "out=fp32 column_scales=1", Tiling(192, 128, 3, share_w=2, buffers=2)),
+    ("blockscale", "out=fp32 column_scales=1", Tiling(192, 128, 3, share_w=2, buffers=2, tight=1)),
     ("blockscale", "out=fp16", Tiling(64, 192, swap=1, share_x=4, resident=2, buffers=1)),
     ("blockscale", "b=2", Tiling(64, 128, share_w=2, resident=2, buffers=1, paired=1)),
     ("gemm", "out=fp32 bias=1", Tiling(128, 256, 2, share_w=2, buffers=2, ahead=4)),
@@ -37,7 +37,7 @@ CASES = [
 
 
 def case(op, sizes, tiling):
-    problem = parse_problem(op, f"m=1339 n=4104 k=1040 {sizes}")
+    problem = parse_problem(op, f"{'' if 'm=' in sizes else 'm=1339'} n=4104 k=1040 {sizes}")
     types = next(catalogue.members("hopper", problem, H100)).name.partition(":bm=")[0]
     return problem, catalogue.find(types + "".join(f":{key}={value}" for key, value in vars(tiling).items()))
 

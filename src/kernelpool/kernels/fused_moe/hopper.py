@@ -81,6 +81,12 @@ class _Tile:
         return min((shared_limit("sm_90") - _SPARE_BYTES) // stage_bytes, 8)
 
     @property
+    def pace(self) -> str:
+        """See `common/hopper/loops.py`. Only the widest tiles are bound by the matrix unit."""
+        is_widest = self.slabs == 2 and not self.tail and self.head == (64 if self.kind.block else 128)
+        return "tight" if self.kind.q == "fp8" and is_widest else "plain"
+
+    @property
     def consumer_registers(self) -> int:
         """They are few, so that the next launch can start beside this one."""
         if self.kind.reordered:
@@ -123,7 +129,7 @@ def _launch(projection: Projection, args: list[Arg], tile: _Tile, once: int) -> 
     )
     constants: dict[str, Constant] = {name.lower(): value for name, value in projection.constants.items()}
     constants |= {"head": tile.head, "tail": tile.tail, "slabs": tile.slabs, "stages": tile.stages}
-    constants["registers"] = tile.consumer_registers
+    constants |= {"registers": tile.consumer_registers, "pace": tile.pace}
     scale_bytes = tile.stages * 4 * LOADERS.value if tile.kind.block else 0
     return launch(
         hopper_projection,
@@ -169,8 +175,9 @@ def space(problem: Moe, target: Target) -> Iterator[Parameters]:
     narrow = shared | {"tail": tail, "slabs1": 2 if kind.block else 1}
     short_tail = min(tail, 16) if kind.q == "fp8" else tail  # for want of registers
     mixed = narrow | {"slabs1": 2, "tail": short_tail}
-    choices = [narrow, narrow | {"once2": 0}, narrow | {"discard": 1 - narrow["discard"]}, mixed]
-    choices.insert(0 if problem.crowd > 2 * (head + tail) else len(choices), wide)
+    policies = [narrow, narrow | {"once2": 0}][:: -1 if outputs > _KEPT_BYTES else 1]
+    choices = [*policies, narrow | {"discard": 1 - narrow["discard"]}, mixed]
+    choices.insert(0 if problem.pairs > (head + tail) * problem.e else len(choices), wide)
     # Each band reads all of h again, and the sum keeps up only with small tiles.
     fits_l2 = problem.pairs * problem.i * kind.w_bytes < 6 << 20
     if fits_l2 and outputs > _KEPT_BYTES and problem.crowd <= head + tail <= 96 and not kind.reordered:

@@ -11,8 +11,8 @@ from triton.language import debug_barrier
 
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.common.hopper.loops import along, summed, zeros
-from kernelpool.kernels.common.hopper.ring import Ring, start
+from kernelpool.kernels.common.hopper.loops import along, first_cursor, summed, zeros
+from kernelpool.kernels.common.hopper.ring import Ring
 from kernelpool.kernels.fused_moe.epilogue import (
     activate,
     finish,
@@ -93,7 +93,7 @@ def _tile(
     else:
         SCALE: gl.constexpr = _block_scale if C.scaling == "block" else None
         steps = gl.cdiv(job.k, ring.lefts.shape[2])
-        sums, cursor = summed(ring, cursor, steps, CONSUMER * C.slabs, C.slabs, C, SCALE)
+        sums, cursor = summed(ring, cursor, steps, CONSUMER, C.slabs, C.pace, C, SCALE)
 
     terms, factors = looked_up
     for part in gl.static_range(PARTS):
@@ -142,7 +142,7 @@ def _locate(job: Job, work: gl.tensor, total: gl.tensor) -> tuple:
 @gluon.jit
 def _multiply(ring: Ring, job: Job, CONSUMER: gl.constexpr, C: gl.constexpr) -> None:
     """The second projection's tiles can be shorter than a trip to L2, so it looks them up a tile early."""
-    total, cursor = gl.load(job.tiles), start(False)
+    total, cursor = gl.load(job.tiles), first_cursor(ring, CONSUMER, C.pace)
     stride = gl.num_programs(0)
     if total > 0:
         if job.order is None:

@@ -59,7 +59,7 @@ def set_up_ring(DTYPE: gl.constexpr, C: gl.constexpr) -> Ring:
     """A step is 128 bytes of each weight row. MXFP4 is seen as 32-bit words, and meets bf16."""
     A: gl.constexpr = gl.bfloat16 if C.scaling == "mx" else DTYPE
     BK: gl.constexpr = 8 * ROW_BYTES // (4 if C.scaling == "mx" else DTYPE.primitive_bitwidth)
-    ring = new_ring(DTYPE, A, C.head, BK, C.stages, CONSUMERS * C.slabs)
+    ring = new_ring(DTYPE, A, C.head, BK, C.stages, CONSUMERS, C.slabs)
     # Each loading warp's box, and each thread's copies. Every thread writes the same, which needs no branch.
     init_barriers(0, C.stages, LOADERS // 32 + LOADERS, CONSUMERS)
     ptx.publish_barriers()

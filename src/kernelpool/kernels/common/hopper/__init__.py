@@ -9,7 +9,7 @@ the bias, and up to three warpgroups multiply. Blocks of a cluster share loads o
 | `manifest.py` | the conditions and the launch |
 | `geometry.py` | a tiling's layout of shared memory and registers |
 | `kernel.py` | the entry point |
-| `ring.py`, `loops.py` | the stages in shared memory and the walk along K, which MoE shares |
+| `ring.py`, `loops.py`, `tight.py` | the stages in shared memory and the walk along K, which MoE shares |
 | `schedule.py`, `producers.py`, `consumers.py`, `epilogue.py` | what its warps do |
 | `ptx.py` | the instructions that Gluon lacks |
 """

@@ -1,13 +1,15 @@
 """The warpgroups that multiply. Each holds `waves` neighbouring pieces of a tile."""
 
+from typing import Any
+
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kernelpool.kernels.common.hopper import epilogue, ptx, schedule
 from kernelpool.kernels.common.hopper.epilogue import Output
-from kernelpool.kernels.common.hopper.loops import along, summed
-from kernelpool.kernels.common.hopper.ring import Ring, start
+from kernelpool.kernels.common.hopper.loops import along, first_cursor, summed
+from kernelpool.kernels.common.hopper.ring import Ring
 from kernelpool.kernels.common.hopper.schedule import Sizes
 
 
@@ -15,7 +17,7 @@ from kernelpool.kernels.common.hopper.schedule import Sizes
 def consume(sizes: Sizes, ring: Ring, output: Output, CONSUMER: gl.constexpr, G: gl.constexpr) -> None:
     schedule.enter(G)
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
-    cursor, turn = start(False), gl.to_tensor(0)
+    cursor, turn = first_cursor(ring, CONSUMER, _pace(G)), gl.to_tensor(0)
     for tile in range(first_tile, sizes.whole if G.halves else last_tile, stride):
         cursor = _tile(sizes, ring, output, tile, cursor, turn, CONSUMER, G.waves, G)
         # Only a block that has the whole of K has another tile.
@@ -25,6 +27,11 @@ def consume(sizes: Sizes, ring: Ring, output: Output, CONSUMER: gl.constexpr, G:
     if G.buffers:
         tma.store_wait(0)
     schedule.leave(G)
+
+
+@gluon.constexpr_function
+def _pace(G: Any) -> str:
+    return "tight" if G.tight else "overlapped" if G.overlaps else "plain"
 
 
 @gluon.jit
@@ -41,11 +48,10 @@ def _tile(
 ) -> gl.tuple:
     """`turn` is the tile's first turn of the slots."""
     SCALE: gl.constexpr = _block_scale if G.block_scales else None
-    OVERLAPS: gl.constexpr = G.paired or not ring.lefts.dtype.is_fp8()
     first_step, last_step = schedule.steps(sizes, G)
     corner, repeated = schedule.corner(tile, sizes, G)
     steps = last_step - first_step
-    pieces, cursor = summed(ring, cursor, steps, CONSUMER * WAVES, WAVES, (turn, WAVES, G), SCALE, OVERLAPS)
+    pieces, cursor = summed(ring, cursor, steps, CONSUMER, WAVES, _pace(G), (turn, WAVES, G), SCALE)
     finished = epilogue.apply_factors(pieces, turn, CONSUMER, G)
     if G.buffers:
         epilogue.store_by_tma(finished, corner, output, CONSUMER, G)

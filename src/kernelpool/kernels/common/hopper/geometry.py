@@ -31,6 +31,8 @@ class Tiling:
     buffers: int = 0  # of each consumer, for TMA stores; with none, each cluster has only one tile
     paired: int = 0  # a lone consumer of one fp8 piece keeps two steps in flight
     halves: int = 0  # the last round's tiles are cut in two along M, if that leaves none for another
+    tight: int = 0  # see `tight.py`; it pays over many steps
+    box: int = 256  # the most rows of x in one load; for fewer rows than a tile's, as TMA is slow beyond them
     # The rest are launch arguments.
     ahead: int = 0  # the MiB prefetched in all while the launch before this one finishes
     early: int = 0  # the next launch may start when this one has its inputs, not after its last load
@@ -51,7 +53,9 @@ class Geometry:
     share_w: int
     buffers: int
     paired: int
+    overlaps: int  # two steps are in flight
     halves: int
+    tight: int
     row_scales: int
     block_scales: int
     has_bias: int
@@ -109,6 +113,7 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
     return Geometry(
         **{name: value for name, value in vars(tiling).items() if name in Geometry.__annotations__},
         bk=ROW_BYTES // DTYPE_BYTES[operands.x],
+        overlaps=tiling.paired or operands.x != "fp8",
         row_scales=operands.scales == "row",
         block_scales=is_block,
         has_bias=bool(operands.bias),
@@ -116,7 +121,7 @@ def _with_stages(operands: Operands, tiling: Tiling, stages: int) -> Geometry:
         waves=height // (PIECE_ROWS * tiling.consumers),
         width=width,
         chunk=chunk,
-        x_box=math.gcd(bm // tiling.share_x // (1 + tiling.halves), 256),
+        x_box=math.gcd(bm // tiling.share_x // (1 + tiling.halves), tiling.box),
         w_box=math.gcd(bn // tiling.share_w, 256),
         arena_bytes=ring.arena_bytes(stages, height // PIECE_ROWS, width * ROW_BYTES, partial_bytes),
         staging_bytes=tiling.consumers * tiling.buffers * PIECE_ROWS * chunk * out_bytes,
@@ -144,6 +149,8 @@ def _check(operands: Operands, g: Geometry) -> None:
         "a cluster has at most 8 blocks": g.split * g.share_x * g.share_w <= _MOST_CLUSTER_BLOCKS,
         "only single fp8 pieces are paired": not g.paired or (operands.x == "fp8" and g.waves == 1),
         "halves are whole pieces, stored by TMA": not g.halves or (g.waves == 2 and g.buffers and not g.swap),
+        "only several fp8 consumers are tight": not g.tight
+        or (operands.x == "fp8" and g.consumers > 1 and not g.paired),
         "a split has no buffers": g.split == 1 or not g.buffers,
         "the buffers divide a tile's stores": g.waves * g.width // g.chunk % max(g.buffers, 1) == 0,
         "the ring is the largest allocation": g.arena_bytes > g.staging_bytes,

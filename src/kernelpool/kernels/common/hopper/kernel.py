@@ -21,10 +21,11 @@ def parse_geometry(text: str) -> Geometry:
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, out_map: tma.tensor_descriptor, G: gl.constexpr) -> tuple:
     """The ring, for operands of DTYPE; and the buffers that stage the output's boxes, if there are any."""
-    PIECES: gl.constexpr = G.consumers * G.waves
     MATES: gl.constexpr = schedule.mates(G)
     BOX: gl.constexpr = out_map.block_shape
-    ring = new_ring(DTYPE, DTYPE, G.width, G.bk, G.stages, PIECES, MATES, MATES * G.split, G.arena_bytes)
+    ring = new_ring(
+        DTYPE, DTYPE, G.width, G.bk, G.stages, G.consumers, G.waves, MATES, MATES * G.split, G.arena_bytes
+    )
     return ring, matrices(out_map.dtype, G.consumers * G.buffers, BOX[1], BOX[2]) if G.buffers else ()
 
 
@@ -81,6 +82,8 @@ def hopper_gemm(
         worker_warps(G),
         worker_registers(G),
     )
+    if G.tight:  # Triton sees no use of the arena
+        ring.lefts._keep_alive()
 
 
 @gluon.constexpr_function

@@ -1,6 +1,10 @@
 """A consumer's walk along K through the ring, for operands that wgmma takes as they are.
 
-The consumer has WAVES of each stage's pieces, from the FIRST on. Its sums go by wave and then by part.
+Each consumer has WAVES neighbouring pieces of a stage. Its sums go by wave and then by part. It has a PACE:
+
+- "plain": a step ends before the next begins.
+- "overlapped": two steps are in flight, for a consumer that must keep the matrix unit busy alone.
+- "tight": see `tight.py`. It is for fp8, one part, and at least two consumers.
 """
 
 from typing import Any
@@ -9,8 +13,15 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.common.hopper.ring import PIECE_ROWS, Ring, advance, await_loads, before
+from kernelpool.kernels.common.hopper import ptx, tight
+from kernelpool.kernels.common.hopper.ring import PIECE_ROWS, Ring, advance, await_loads, before, start
+
+
+@gluon.jit
+def first_cursor(ring: Ring, CONSUMER: gl.constexpr, PACE: gl.constexpr) -> gl.tuple:
+    if PACE == "tight" and CONSUMER == 1:
+        tight.end_turn(ring, CONSUMER)
+    return start(False)
 
 
 @gluon.jit
@@ -18,24 +29,24 @@ def summed(
     ring: Ring,
     cursor: gl.tuple,
     steps: gl.tensor,
-    FIRST: gl.constexpr,
+    CONSUMER: gl.constexpr,
     WAVES: gl.constexpr,
+    PACE: gl.constexpr,
     scales: gl.tuple,
     SCALE: gl.constexpr,
-    OVERLAPS: gl.constexpr = False,
 ) -> tuple[gl.tuple, gl.tuple]:
-    """The sums of one or more steps, and the cursor after them. OVERLAPS keeps two steps in flight.
+    """The sums of one or more steps, and the cursor after them.
 
     SCALE is None without block scales. With them, `SCALE(scales, step, like, PIECE)` gives a piece's factor
     for each part, laid out `like` its sums. `step` is the stage, the steps done, and whether it is the last.
     """
     sums = zeros(ring, WAVES)
     if not ring.lefts.dtype.is_fp8():
-        return _sum_in_place(ring, cursor, steps, sums, FIRST, OVERLAPS)
-    elif OVERLAPS:
-        return _sum_in_pairs(ring, cursor, steps, sums, FIRST, scales, SCALE)
+        return _sum_in_place(ring, cursor, steps, sums, CONSUMER * WAVES, PACE == "overlapped")
+    elif PACE == "overlapped":
+        return _sum_in_pairs(ring, cursor, steps, sums, CONSUMER, scales, SCALE)
     else:
-        return _sum_promoting(ring, cursor, steps, sums, FIRST, scales, SCALE)
+        return _sum_promoting(ring, cursor, steps, sums, CONSUMER, PACE == "tight", scales, SCALE)
 
 
 @gluon.constexpr_function
@@ -115,18 +126,22 @@ def _sum_promoting(
     cursor: gl.tuple,
     steps: gl.tensor,
     sums: gl.tuple,
-    FIRST: gl.constexpr,
+    CONSUMER: gl.constexpr,
+    IS_TIGHT: gl.constexpr,
     scales: gl.tuple,
     SCALE: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tuple]:
     """The matrix unit keeps about 14 bits of an fp8 sum, so each step's sum is added to the total in fp32."""
-    running = _products(ring, await_loads(cursor), FIRST)
+    FIRST: gl.constexpr = CONSUMER * len(sums) // len(ring.rights)
+    running = _products(ring, await_loads(cursor), FIRST, CONSUMER, IS_TIGHT)
     # The loop turns while a product is running, which hides its bookkeeping.
     for done in range(steps - 1):
-        sums = _finish_step(ring, sums, running, (cursor[0], done, False), FIRST, scales, SCALE)
-        cursor = advance(cursor, ring.stages)
-        running = _products(ring, await_loads(cursor), FIRST)
-    sums = _finish_step(ring, sums, running, (cursor[0], steps - 1, True), FIRST, scales, SCALE)
+        stage, cursor = cursor[0], advance(cursor, ring.stages)
+        sums = _finish_step(
+            ring, sums, running, (stage, done, False), CONSUMER, scales, SCALE, IS_TIGHT, cursor
+        )
+        running = _products(ring, cursor[0], FIRST, CONSUMER, IS_TIGHT)
+    sums = _finish_step(ring, sums, running, (cursor[0], steps - 1, True), CONSUMER, scales, SCALE, IS_TIGHT)
     return sums, advance(cursor, ring.stages)
 
 
@@ -140,12 +155,12 @@ def _sum_in_pairs(
     scales: gl.tuple,
     SCALE: gl.constexpr,
 ) -> tuple[gl.tuple, gl.tuple]:
-    """As `_sum_promoting`, where no other consumer keeps the matrix unit busy while this one adds."""
+    """As `_sum_promoting`, for one wave, where no other consumer keeps the matrix unit busy while it adds."""
     for done in range(0, steps - 1, 2):
         following = advance(cursor, ring.stages)
         one = _products(ring, await_loads(cursor), PIECE)
         two = _products(ring, await_loads(following), PIECE)
-        sums = _finish_step(ring, sums, one, (cursor[0], done, False), PIECE, scales, SCALE, len(two))
+        sums = _finish_step(ring, sums, one, (cursor[0], done, False), PIECE, scales, SCALE, LATER=len(two))
         sums = _finish_step(
             ring, sums, two, (following[0], done + 1, done + 2 == steps), PIECE, scales, SCALE
         )
@@ -158,12 +173,24 @@ def _sum_in_pairs(
 
 
 @gluon.jit
-def _products(ring: Ring, stage: gl.tensor, PIECE: gl.constexpr) -> gl.tuple:
+def _products(
+    ring: Ring,
+    stage: gl.tensor,
+    PIECE: gl.constexpr,
+    CONSUMER: gl.constexpr = 0,
+    IS_TIGHT: gl.constexpr = False,
+) -> gl.tuple:
     """Start a piece's product with each part."""
     running: gl.tuple = ()
-    for part in gl.static_range(len(ring.rights)):
-        left, right, unused = ring.left(stage, PIECE), ring.right(stage, part), _zeros_for(ring.rights[part])
-        running += (warpgroup_mma(left, right, unused, use_acc=False, is_async=True),)
+    unused = zeros(ring, 1)
+    if IS_TIGHT:
+        tight.await_turn(ring, CONSUMER)
+        running += (tight.product(ring, stage, PIECE, unused[0]),)
+        tight.end_turn(ring, CONSUMER)
+    else:
+        for part in gl.static_range(len(unused)):
+            left, right = ring.left(stage, PIECE), ring.right(stage, part)
+            running += (warpgroup_mma(left, right, unused[part], use_acc=False, is_async=True),)
     return running
 
 
@@ -173,22 +200,29 @@ def _finish_step(
     sums: gl.tuple,
     running: gl.tuple,
     step: gl.tuple,
-    FIRST: gl.constexpr,
+    CONSUMER: gl.constexpr,
     scales: gl.tuple,
     SCALE: gl.constexpr,
+    IS_TIGHT: gl.constexpr = False,
+    following: gl.tuple = None,
     LATER: gl.constexpr = 0,
 ) -> gl.tuple:
-    """The step whose first piece's products are `running`, with so many LATER ones behind them."""
+    """The step whose first piece's products are `running`, with so many LATER ones behind them.
+
+    Given the `following` cursor, it also awaits the loads there.
+    """
     PARTS: gl.constexpr = len(running)
     WAVES: gl.constexpr = len(sums) // PARTS
     updated: gl.tuple = ()
     for wave in gl.static_range(WAVES):
         totals = sums[wave * PARTS : (wave + 1) * PARTS]
         if wave > 0:
-            running = _products(ring, step[0], FIRST + wave)
+            running = _products(ring, step[0], CONSUMER * WAVES + wave, CONSUMER, IS_TIGHT)
         if SCALE is not None:
-            factors = SCALE(scales, step, totals, FIRST + wave)
-        products = _settled(running, LATER)
+            factors = SCALE(scales, step, totals, CONSUMER * WAVES + wave)
+        if IS_TIGHT and following is not None and wave == WAVES - 1:
+            landed = tight.has_landed(following)
+        products = (tight.settled(running[0]),) if IS_TIGHT else _settled(running, LATER)
         if wave == WAVES - 1:
             ring.release(step[0])
         # Without a branch ptxas moves these sums behind the next product, and then spills.
@@ -199,4 +233,8 @@ def _finish_step(
                 added += (ptx.in_order(totals[part] + product),)
             totals = added
         updated += totals
+    if following is not None and IS_TIGHT:
+        tight.await_loads_unless(landed, following)
+    elif following is not None:
+        await_loads(following)
     return updated

@@ -37,18 +37,25 @@ def load_tiles(sizes: Sizes, ring: Ring, early: gl.tensor, once: gl.tensor, G: g
     ptx.prefetch_map(_map(1))
     for tile in range(first_tile, last_tile, stride):
         batch, x_row, w_row = schedule.corner(tile, sizes, G)[0]
-        height = schedule.height(tile, sizes, G)
-        gdc_wait()
+        x_rows = _boxed(gl.minimum(schedule.height(tile, sizes, G), sizes.m - x_row), G.x_box)
+        w_rows = _boxed(gl.minimum(G.bn, sizes.n - w_row), G.w_box)
+        ptx.wait_for_inputs_after(batch | x_row | w_row | x_rows | w_rows)
         if early != 0:
             gdc_launch_dependents()
         for step in range(first_step, last_step):
             stage = await_room(cursor)
-            ptx.expect(full(stage), (height + G.bn) * ROW_BYTES)
-            _load(1, (batch, w_row, step), G.bn, sizes.n, once != 0, ring, stage, G)
-            _load(0, (batch, x_row, step), height, sizes.m, False, ring, stage, G)
+            ptx.expect(full(stage), (x_rows + w_rows) * ROW_BYTES)
+            _load(1, (batch, w_row, step), w_rows, once != 0, ring, stage, G)
+            _load(0, (batch, x_row, step), x_rows, False, ring, stage, G)
             cursor = advance(cursor, ring.stages)
     gdc_launch_dependents()
     _finish(G)
+
+
+@gluon.jit
+def _boxed(rows: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
+    """In whole boxes. What lies beyond them is left as it was, and no result of it is kept."""
+    return (gl.maximum(rows, 0) + (BOX - 1)) & -BOX
 
 
 @gluon.jit
@@ -56,7 +63,6 @@ def _load(
     IS_W: gl.constexpr,
     corner: gl.tuple,
     rows: gl.tensor,
-    size: gl.tensor,
     once: gl.tensor,
     ring: Ring,
     stage: gl.tensor,
@@ -69,9 +75,8 @@ def _load(
     tile = ring.left_address(stage) if G.swap == IS_W else ring.right_address(stage)
     for box in gl.static_range((G.bn if IS_W else G.bm) // SHARERS // BOX):
         offset = (box * SHARERS + schedule.mate(G) % SHARERS) * BOX
-        # No result of a box beyond the matrix is kept, and any rows within it load faster.
-        place = step * G.bk, gl.where(first_row + offset < size, first_row + offset, 0), batch
-        if box * SHARERS * BOX < rows:
+        if offset < rows:
+            place = step * G.bk, first_row + offset, batch
             to = tile + offset * ROW_BYTES
             ptx.load_box(to, _map(IS_W), place, once, full(stage), schedule.part(G) * SHARERS, SHARERS)
 
@@ -90,7 +95,8 @@ def prefetch_tiles(sizes: Sizes, ahead: gl.tensor, G: gl.constexpr) -> None:
                 ptx.prefetch_box(_map(1), batch, w_row + box * G.w_box, step * G.bk)
         if w_row == 0:
             for box in gl.static_range(G.bm // G.x_box):
-                ptx.prefetch_box(_map(0), batch, x_row + box * G.x_box, step * G.bk)
+                if box == 0 or box * G.x_box < sizes.m:
+                    ptx.prefetch_box(_map(0), batch, x_row + box * G.x_box, step * G.bk)
     _finish(G)
 
 

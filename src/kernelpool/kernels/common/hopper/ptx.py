@@ -137,6 +137,12 @@ def sync_threads(THREADS: gl.constexpr) -> None:
 
 
 @gluon.jit
+def wait_for_inputs_after(natural: gl.tensor) -> None:
+    """`gdc_wait`, once this value is known, which is never negative. The compilers would compute it later."""
+    run("{ .reg .pred p; setp.ge.s32 p, $1, 0; @p griddepcontrol.wait; }", "=r,r", (natural,))
+
+
+@gluon.jit
 def prefetch_map(tensor_map: gl.tensor) -> None:
     run(elected("prefetch.tensormap [$1];"), "=r,l", (tensor_map,))
 

@@ -35,42 +35,55 @@ class Ring:
     rights: gl.tuple  # for each part, its matrices by stage
     part_bytes: gl.constexpr  # of the first, in each stage
     stages: gl.constexpr
+    consumers: gl.constexpr
     pieces: gl.constexpr  # in each stage
     mates: gl.constexpr  # neighbouring blocks of the cluster that share loads
     cluster: gl.constexpr
 
     @gluon.constexpr_function
-    def __init__(self, lefts: Any, rights: Any, stages: int, pieces: int, mates: int, cluster: int) -> None:
+    def __init__(
+        self, lefts: Any, rights: Any, stages: int, consumers: int, pieces: int, mates: int, cluster: int
+    ) -> None:
+        _, rows, columns = rights[0].shape
         self.lefts, self.rights = lefts, gl.tuple(list(rights))
-        self.part_bytes = gl.constexpr(
-            rights[0].shape[1] * rights[0].shape[2] * rights[0].dtype.primitive_bitwidth // 8
+        self.part_bytes = gl.constexpr(rows * columns * rights[0].dtype.primitive_bitwidth // 8)
+        self.stages, self.consumers = gl.constexpr(stages), gl.constexpr(consumers)
+        self.pieces, self.mates, self.cluster = (
+            gl.constexpr(pieces),
+            gl.constexpr(mates),
+            gl.constexpr(cluster),
         )
-        self.stages, self.pieces = gl.constexpr(stages), gl.constexpr(pieces)
-        self.mates, self.cluster = gl.constexpr(mates), gl.constexpr(cluster)
 
     @gluon.jit
     def with_parts(self, rights: gl.tuple) -> Any:
-        return Ring(self.lefts, rights, self.stages, self.pieces, self.mates, self.cluster)
+        return Ring(self.lefts, rights, self.stages, self.consumers, self.pieces, self.mates, self.cluster)
 
     @gluon.jit
     def left(self, stage: gl.tensor, piece: gl.tensor) -> gl.shared_memory_descriptor:
-        return self.lefts.index(self._first_piece(stage) + piece)
+        return self.lefts.index(self.left_offset(stage, piece, PIECE_BYTES))
 
     @gluon.jit
     def right(self, stage: gl.tensor, PART: gl.constexpr) -> gl.shared_memory_descriptor:
         return self.rights[PART].index(stage).permute((1, 0))
 
     @gluon.jit
+    def left_offset(self, stage: gl.tensor, piece: gl.tensor, UNIT: gl.constexpr) -> gl.tensor:
+        """Within the arena, in units of so many bytes."""
+        return (_pieces_in(self.stages * self.part_bytes) + stage * self.pieces + piece) * (
+            PIECE_BYTES // UNIT
+        )
+
+    @gluon.jit
+    def right_offset(self, stage: gl.tensor, UNIT: gl.constexpr) -> gl.tensor:
+        return stage * (self.part_bytes // UNIT)
+
+    @gluon.jit
     def left_address(self, stage: gl.tensor) -> gl.tensor:
-        return ptx.shared_start() + self._first_piece(stage) * PIECE_BYTES
+        return ptx.shared_start() + self.left_offset(stage, 0, 1)
 
     @gluon.jit
     def right_address(self, stage: gl.tensor) -> gl.tensor:
-        return ptx.shared_start() + stage * self.part_bytes
-
-    @gluon.jit
-    def _first_piece(self, stage: gl.tensor) -> gl.tensor:
-        return _pieces_in(self.stages * self.part_bytes) + stage * self.pieces
+        return ptx.shared_start() + self.right_offset(stage, 1)
 
     @gluon.jit
     def release(self, stage: gl.tensor) -> None:
@@ -98,7 +111,8 @@ def new_ring(
     WIDTH: gl.constexpr,
     BK: gl.constexpr,
     STAGES: gl.constexpr,
-    PIECES: gl.constexpr,
+    CONSUMERS: gl.constexpr,
+    WAVES: gl.constexpr,
     MATES: gl.constexpr = 1,
     CLUSTER: gl.constexpr = 1,
     AT_LEAST: gl.constexpr = 0,
@@ -109,10 +123,10 @@ def new_ring(
     addresses it.
     """
     PART_BYTES: gl.constexpr = WIDTH * BK * RIGHT.primitive_bitwidth // 8
-    SIZE: gl.constexpr = arena_bytes(STAGES, PIECES, PART_BYTES, AT_LEAST)
+    SIZE: gl.constexpr = arena_bytes(STAGES, CONSUMERS * WAVES, PART_BYTES, AT_LEAST)
     lefts = matrices(LEFT, SIZE // PIECE_BYTES, PIECE_ROWS, 8 * ROW_BYTES // LEFT.primitive_bitwidth)
     right = _reinterpret(lefts, RIGHT, [SIZE // PART_BYTES, WIDTH, BK], _swizzled(RIGHT, 2))
-    return Ring(lefts, (right,), STAGES, PIECES, MATES, CLUSTER)
+    return Ring(lefts, (right,), STAGES, CONSUMERS, CONSUMERS * WAVES, MATES, CLUSTER)
 
 
 @gluon.constexpr_function

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -44,11 +45,22 @@ def tilings(problem: Any, operands: Operands, target: Target) -> Iterator[Parame
     if is_irregular or problem.k * DTYPE_BYTES[operands.x] % 16 or problem.n % 8:
         return
     best = []
-    for tiling in itertools.islice(_ranked(problem, operands, target), _RACED):
+    for ranked in itertools.islice(_ranked(problem, operands, target), _RACED):
+        tiling = _refined(ranked, problem, operands)
         best.append(tiling)
         yield changed_fields(tiling) | _pacings(tiling, problem, operands)[0]
     # These need no binary of their own.
     yield from (changed_fields(tiling) | _pacings(tiling, problem, operands)[1] for tiling in best[:3])
+
+
+def _refined(t: Tiling, problem: Any, operands: Operands) -> Tiling:
+    """With the choices that have no part in the ranking."""
+    steps = cdiv(problem.k, ROW_BYTES * t.split)
+    is_tight = operands.x == "fp8" and t.consumers > 1 and (t.bm if t.swap else t.bn) == 128 and steps > 8
+    usual = math.gcd(t.bm // t.share_x, t.box)
+    box = min((64, 32, 16), key=lambda rows: -problem.m % rows)
+    saves_rows = problem.m < t.bm and -problem.m % usual >= -problem.m % box + 16
+    return dataclasses.replace(t, tight=int(is_tight), box=box if saves_rows else t.box)
 
 
 def _pacings(t: Tiling, problem: Any, operands: Operands) -> list[dict[str, int]]:
