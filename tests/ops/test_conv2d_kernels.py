@@ -155,6 +155,30 @@ def test_every_kernel_on_random_geometries(part, device):
     assert not [failure for problem in problems for failure in failures(problem, device, most=2)]
 
 
+@pytest.mark.parametrize("target", [H100, Target("gfx942", "MI300X", 304)], ids=str)
+def test_the_implicit_family_accepts_every_problem(target):
+    sizes = itertools.product(
+        (1, 2), (1, 24), ((1, 1), (1, 8), (4, 1), (4, 4)), (1, 16), (1, 3), ("nhwc", "nchw")
+    )
+    edges = [Conv(n=n, c=c, h=h, w=w, k=k, r=r, layout=layout) for n, c, (h, w), k, r, layout in sizes]
+    for problem in (*edges, *map(random_problem, range(100))):
+        site = example_site(problem, target)
+        members = catalogue.members("implicit", site.problem, target)
+        assert any(not refusal(kernel, site.facts) for kernel in members), problem
+
+
+@pytest.mark.parametrize("form", [torch.channels_last, torch.contiguous_format], ids=["nhwc", "nchw"])
+def test_a_1x1_filter_on_an_aligned_crop(form, device):
+    generator = torch.Generator().manual_seed(0)
+    whole, w = (
+        torch.randint(-2, 3, shape, generator=generator) for shape in [(2, 16, 5, 16), (24, 16, 1, 1)]
+    )
+    x = whole.to(device.place, torch.bfloat16, memory_format=form)[..., 1:, 8:]
+    with override(device=device), kp.force("implicit"):
+        found = kp.conv2d(x, w.to(x))
+    assert torch.equal(found.cpu().float(), F.conv2d(x.cpu().float(), w.float()))
+
+
 @pytest.mark.parametrize(
     "problem",
     [

@@ -211,6 +211,7 @@ OP = Op(
         Conv(n=2, c=72, h=7, w=9, k=40, r=3, bias=True),
         Conv(n=2, c=3, h=13, w=18, k=24, r=5, s=2, dtype="fp16"),
         Conv(n=2, c=24, h=9, k=24, r=3, g=6, bias=True),
+        Conv(n=2, c=24, h=5, k=40, r=1, bias=True),
         Conv(n=1, c=40, h=10, w=17, k=40, r=3, s=2, g=40),
         Conv(n=2, c=6, h=7, k=9, r=2, rw=3, d=2, g=3, layout="nchw", sliced=True),
     ),

@@ -10,6 +10,7 @@ Each family has a file, and a large one has its device code in files that start 
 |---|---|
 | `describe.py` | arguments, conditions, and what a problem allows |
 | `repack.py` | a first launch that makes the operands channels-last |
+| `as_gemm.py` | the convolution as Hopper's GEMM sees it |
 | `pixels.py` | addresses of pixels, and writing sums |
 | `prefetch.py` | bringing a tensor into L2 early |
 | `warp_ptx.py`, `wgmma_ptx.py` | the instructions that Gluon lacks |
@@ -32,9 +33,9 @@ FAMILIES = {
 _TAPS = "rows.taps * columns.taps"
 _WORK = "pixels * c * k"  # for each tap
 _IS_DENSE = "arch == 'sm_90' and g == 1 and c >= 8 and max(x.span, out.span) < 1 << 29"
-_SUITS_VENDOR = f"{_IS_DENSE} and not bias and not sliced and c % 8 == 0 and k % 8 == 0"
+_SUITS_VENDOR = f"{_IS_DENSE} and not (bias or sliced or mixed) and c % 8 == 0 and k % 8 == 0"
 _IS_PLAIN = f"{_TAPS} == 1 and s == 1"
-_IS_LARGE = f"{_WORK} >= 450000000"
+_IS_LARGE_NHWC = f"layout == 'nhwc' and {_WORK} >= 450000000"
 _HALF_FILLS_TILES = "c >= 64 and k > 64 and 5 * c * k < 3 * cdiv(c, 64) * 64 * cdiv(k, 128) * 128"
 _HAS_WIDE_PLANES = "layout == 'nchw' and rows.size * columns.size % 8 == 0 and pixels >= 12000"
 # The bounds are where each family stopped beating the next on an H100. Other chips are unmeasured, and leave
@@ -48,22 +49,19 @@ DEFAULTS = (
     ("grouped", "cg <= 16"),
     ("implicit", f"g > 1 and 1 < cg and (cg <= 128 or arch == 'sm_90' and {_TAPS} == 1)"),
     # One group, and several taps.
-    (
-        "vendor",
-        f"{_SUITS_VENDOR} and layout == 'nhwc' and {_TAPS} > 4 and {_IS_LARGE} and {_HALF_FILLS_TILES}",
-    ),
     ("im2col", f"{_TAPS} > 1 and (c >= 384 and pixels <= 400 or c >= 256 and {_WORK} > 1 << 31)"),
     ("dense", "c >= 16 and k >= 32"),
+    ("vendor", f"{_SUITS_VENDOR} and {_IS_LARGE_NHWC} and {_TAPS} > 4 and {_HALF_FILLS_TILES}"),
     ("im2col", f"{_TAPS} > 1 and c >= 64 and k >= 64"),
     # Strided 1x1 filters.
     ("pointwise", "s > 1 and 128 <= c <= 256 and n * rows.outputs >= 256"),
     ("im2col", "c >= 128"),
     # Plain 1x1 filters: deep on few pixels, bound by memory, or large and in whole tiles.
     ("pointwise", f"s == 1 and c >= 640 and pixels <= 1600 and {_WORK} <= 1500000000"),
-    ("pointwise", f"{_IS_LARGE} and min(c, k) >= 64 and (bias or c <= 192 and k > 128)"),
+    ("pointwise", f"{_IS_LARGE_NHWC} and min(c, k) >= 64 and (bias or c <= 192 and k > 128)"),
     ("pointwise", "c % 64 == 0 and k % 64 == 0 and k <= 256 and pixels >= max(192 * k, 25000)"),
     ("pointwise", f"c % 128 == 0 and k % 128 == 0 and c >= 512 and pixels >= 6000 and {_WORK} > 1 << 31"),
-    ("vendor", f"{_SUITS_VENDOR} and {_IS_PLAIN} and layout == 'nhwc' and {_IS_LARGE} and min(c, k) > 128"),
+    ("vendor", f"{_SUITS_VENDOR} and {_IS_PLAIN} and {_IS_LARGE_NHWC} and min(c, k) > 128"),
     ("vendor", f"{_SUITS_VENDOR} and {_IS_PLAIN} and {_HAS_WIDE_PLANES} and c >= 64 and k > 128"),
     ("implicit", _IS_DENSE),
     # On a few NCHW pixels, cuDNN has given results outside the op's bound.

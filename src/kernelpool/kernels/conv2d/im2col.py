@@ -47,7 +47,7 @@ _REQUIRES = (
 
 
 def kernel(dtype: str, bias: int = 0, repack: str = "", **tiling: int) -> Manifest:
-    gemm = restated(hopper.kernel(dtype=dtype, bias=bias, **tiling), _AS_GEMM)
+    gemm = restated(hopper.kernel(dtype, out="", bias=bias, **tiling), _AS_GEMM)
     (run,) = gemm.launches
     given = {arg.name: arg for arg in run.args}
     shape, strides = (tuple(f"x.{kind}{axis}" for axis in range(4)) for kind in ("size", "stride"))
@@ -75,4 +75,4 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     repack = "xw" if problem.c % 8 else describe.planar(problem)
     terms = problem.terms // problem.c * cdiv(problem.c, 64) * 64
     for tiling in gemm_tilings(problem, target, 1, terms)[:_RACED]:
-        yield without(tiling, "ahead", "early", "once") | {"repack": repack}
+        yield without(tiling, "box", "ahead", "early", "once") | {"repack": repack}

@@ -71,17 +71,21 @@ def space(problem: Conv, target: Target) -> Iterator[Parameters]:
     common = describe.operand_class(problem) | {"wide": describe.is_wide(problem)}
     writes_most = problem.kg > problem.cg and problem.traffic > 16 << 20
     (start,) = describe.launch_classes(problem, target, 3 if writes_most else describe.ALL_AT_ONCE)
-    choices = [
-        (access, tile) for access in _accesses(problem, target) for tile in _tiles(problem, target, access)
-    ]
-    choices.sort(key=lambda choice: _score(problem, target, *choice))
     # Where another family is made for the problem, this one is only its safety net.
-    for access, tile in choices[: _RACED if problem.cg >= 16 else 1]:
+    choices = _ranked(problem, target, _accesses(problem, target))[: _RACED if problem.cg >= 16 else 1]
+    if all(access.form == "pointwise" and "x" not in access.repack for access, _ in choices):
+        choices += _ranked(problem, target, [_direct(problem, has_gaps=True)])[:1]
+    for access, tile in choices:
         yield common | vars(access) | vars(tile) | start
 
 
+def _ranked(problem: Conv, target: Target, accesses: list[Access]) -> list[tuple[Access, Tile]]:
+    choices = [(access, tile) for access in accesses for tile in _tiles(problem, target, access)]
+    return sorted(choices, key=lambda choice: _score(problem, target, *choice))
+
+
 def _accesses(problem: Conv, target: Target) -> list[Access]:
-    direct = _direct(problem)
+    direct = _direct(problem, has_gaps=problem.sliced)
     repack = "xw" if problem.cg % 8 else describe.planar(problem).removesuffix("y")
     if not repack:
         # Every block reads the same few weights. Narrower copies stay in L1, which spares those lines of L2.
@@ -95,13 +99,16 @@ def _accesses(problem: Conv, target: Target) -> list[Access]:
     return [direct, repacked] if describe.has_one_tap(problem) and not problem.sliced else [repacked]
 
 
-def _direct(problem: Conv) -> Access:
+def _direct(problem: Conv, has_gaps: bool) -> Access:
+    """`has_gaps` allows for a cropped input, which has the same Problem as a whole one."""
     planar, xv = describe.planar(problem), describe.input_lanes(problem, problem.cg)
-    pixel_lanes = math.gcd(problem.rows.outputs * problem.columns.outputs, describe.WIDEST_VECTOR)
+    area = problem.rows.outputs * problem.columns.outputs
+    # A lone channel has no stride to show that its planes are aligned.
+    pixel_lanes = math.gcd(area, describe.WIDEST_VECTOR) if min(problem.c, problem.k) > 1 else 1
     wv = 1 if "w" in planar else math.gcd(problem.cg, describe.WIDEST_VECTOR)
     yv = pixel_lanes if "y" in planar else describe.output_lanes(problem, problem.kg)
     planar_y = "y" if "y" in planar else ""
-    if describe.is_pointwise(problem) and not problem.sliced:
+    if describe.is_pointwise(problem) and not has_gaps:
         if problem.layout == "nchw":
             return Access("pointwise", f"x{planar_y}", pixel_lanes, wv, yv)
         return Access("pointwise", planar_y, xv, wv, yv)

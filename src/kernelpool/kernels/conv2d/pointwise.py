@@ -34,7 +34,7 @@ _BY_COLUMN = gemm_facts(
 
 
 def kernel(dtype: str, bias: int = 0, strided: int = 0, **tiling: int) -> Manifest:
-    gemm = restated(hopper.kernel(dtype=dtype, bias=bias, **tiling), _BY_COLUMN if strided else _BY_GROUP)
+    gemm = restated(hopper.kernel(dtype, out="", bias=bias, **tiling), _BY_COLUMN if strided else _BY_GROUP)
     requires = [describe.packed_pixels("out")]
     if strided:
         requires += [*describe.ONE_TAP, "n == 1 or x.stride0 == rows.outputs * rows.stride * x.stride1"]

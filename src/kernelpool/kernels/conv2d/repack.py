@@ -1,7 +1,5 @@
 """A first launch that copies x, w or both to channels-last workspaces, each group padded to 8 channels."""
 
-import dataclasses
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -18,7 +16,6 @@ CHUNKS = tl.constexpr(256)  # of 8 channels, one for each thread of a block
 # writes whole 32-byte sectors.
 RUN = tl.constexpr(16)
 _PADDED = "(cdiv(cg, 8) * 8)"
-_GROUPS = {"x": "g", "w": "1"}
 
 
 @triton.jit
@@ -59,46 +56,63 @@ def _copy(tensor: tl.tuple, cg: tl.tensor, block: tl.tensor) -> None:
 
 
 def after_repacking(manifest: Manifest, dtype: str, tensors: str, *, fills_an_sm: bool = False) -> Manifest:
-    """The same kernel, for `tensors` of any strides. With "xw", groups may also be of any width."""
+    """The same kernel, for `tensors` of any strides. With "xw", groups may also be of any width.
+
+    `fills_an_sm` says that no two of its blocks fit one.
+    """
     if not tensors:
         return manifest
     if tensors not in ("x", "w", "xw"):
         raise ValueError("only x and w can be repacked")
     meanings = {"cg": _PADDED} if tensors == "xw" else {}
     requires = under_2gib(*tensors) + ([] if tensors == "xw" else ["cg % 8 == 0"])
-    args, blocks, workspace = ints("cg"), [], []
-    for name in tensors:
-        outer, height, width = (f"{name}.size{axis}" for axis in range(3))
-        pixels, channels = f"{outer} * {height} * {width}", f"{_GROUPS[name]} * {_PADDED}"
-        copy = Workspace(f"packed_{name}", f"2 * {pixels} * {channels}")
-        strides = (f"{height} * {width} * {channels}", f"{width} * {channels}", channels, "1")
-        meanings |= describe.tensor_facts(name, (outer, height, width, channels), strides)
-        meanings |= {name: copy.name, f"{name}.align": "16", f"{name}.span": f"({copy.bytes})"}
-        blocks += [f"cdiv(cdiv({pixels}, {RUN.value}) * {channels}, {8 * CHUNKS.value // RUN.value})"]
-        steps = {axis: f"{name}.stride{place}" for place, axis in enumerate("nhwc")}
-        sizes = ints(
-            wide=False,
-            **steps,
-            height=height,
-            width=width,
-            pixels=pixels,
-            groups=_GROUPS[name],
-            blocks=blocks[-1],
-        )
-        args += members(
-            name, [*sizes, Arg("source", f"*{dtype}", name), Arg("target", f"*{dtype}", copy.name)]
-        )
-        requires += [f"{copy.bytes} < 1 << 30"]
-        workspace += [copy]
-    grid, dependent = [" + ".join(blocks)], manifest.launches[0].dependent
-    args += describe.prefetch_arguments(grid, describe.ALL_AT_ONCE, tensors[0])
+    copies = [_Copy(name) for name in tensors]
+    args = ints("cg")
+    for copy in copies:
+        meanings |= copy.meanings()
+        requires += [f"{copy.workspace.bytes} < 1 << 30"]
+        args += copy.arguments(dtype)
+    blocks = " + ".join(copy.blocks for copy in copies)
+    args += describe.prefetch_arguments([blocks], describe.ALL_AT_ONCE, tensors[0])
     # Started while this launch crowds the SMs, small blocks would pile up on the first to have room.
-    args += ints(early=f"1 if {fills_an_sm} or {grid[0]} <= 2 * cus else 0")
-    first = launch(repack_operands, grid, args, {}, warps=8, dependent=dependent)
+    args += ints(early=f"1 if {fills_an_sm} or {blocks} <= 2 * cus else 0")
+    first = launch(repack_operands, [blocks], args, {}, warps=8, dependent=manifest.launches[0].dependent)
     main = restated(manifest, meanings)
-    return dataclasses.replace(
-        main,
+    return Manifest(
         requires=(*main.requires, *requires),
         launches=(first, *main.launches),
-        workspace=(*workspace, *main.workspace),
+        workspace=(*(copy.workspace for copy in copies), *main.workspace),
     )
+
+
+class _Copy:
+    """The expressions that describe the copy of x or w. A filter's taps count as pixels."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.groups = name, "g" if name == "x" else "1"
+        self.pixels = f"{name}.size0 * {name}.size1 * {name}.size2"
+        self.channels = f"{self.groups} * {_PADDED}"
+        self.workspace = Workspace(f"packed_{name}", f"2 * {self.pixels} * {self.channels}")
+        self.blocks = (
+            f"cdiv(cdiv({self.pixels}, {RUN.value}) * {self.channels}, {8 * CHUNKS.value // RUN.value})"
+        )
+
+    def meanings(self) -> dict[str, str]:
+        """The facts of the copy, under the names of the original's."""
+        name, channels = self.name, self.channels
+        outer, height, width = (f"{name}.size{axis}" for axis in range(3))
+        strides = (f"{height} * {width} * {channels}", f"{width} * {channels}", channels, "1")
+        facts = {
+            name: self.workspace.name,
+            f"{name}.align": "16",
+            f"{name}.span": f"({self.workspace.bytes})",
+        }
+        return facts | describe.tensor_facts(name, (outer, height, width, channels), strides)
+
+    def arguments(self, dtype: str) -> list[Arg]:
+        name = self.name
+        sizes = {axis: f"{name}.stride{place}" for place, axis in enumerate("nhwc")}
+        sizes |= {"height": f"{name}.size1", "width": f"{name}.size2", "pixels": self.pixels}
+        sizes |= {"groups": self.groups, "blocks": self.blocks}
+        addresses = [Arg("source", f"*{dtype}", name), Arg("target", f"*{dtype}", self.workspace.name)]
+        return members(name, [*ints(wide=False, **sizes), *addresses])
