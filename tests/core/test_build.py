@@ -1,5 +1,6 @@
 """Cross-compiling, for the architectures that the emulator's tests do not run."""
 
+import os
 import re
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 from kernelpool.build import build
 from kernelpool.build.built import units_of
 from kernelpool.build.languages.triton import ptx
-from kernelpool.manifest import Manifest
+from kernelpool.errors import BuildError
+from kernelpool.manifest import Arg, Launch, Manifest, Source
 from kernelpool.manifest.matcher import refusal
 from kernelpool.problem import problem_types
 from kernelpool.runtime import catalogue
@@ -42,3 +44,16 @@ def test_a_cluster_sends_each_sum_once(bm, bn):
     (unit,) = units_of(catalogue.find(name), "sm_90")
     pairs = re.findall(r"st\.async\S*\.v2\.", ptx(unit.launch, unit.known, "sm_90"))
     assert 2 * len(pairs) * 128 == bm * bn
+
+
+def test_a_source_edited_while_its_build_waits_is_not_cached_as_the_old_one(tmp_path):
+    path = tmp_path / "fill.py"
+    text = "import triton\nimport triton.language as tl\n@triton.jit\ndef fill(out):\n    tl.store(out, {})\n"
+    path.write_text(text.format(1))
+    launch = Launch(Source("triton", str(path), "fill"), (Arg("out", "*fp32", "out"),), ("1",))
+    (unit,) = units_of(Manifest(launches=(launch,)), "sm_90")
+    assert unit.compile().image
+    path.write_text(text.format(22))
+    os.utime(path, (1, 1))
+    with pytest.raises(BuildError, match="has changed since it was read"):
+        unit.compile()

@@ -38,7 +38,11 @@ class Unit:
     arch: str
 
     def compile(self) -> Binary:
-        return language(self.launch.source.language).compile_launch(self.launch, self.known, self.arch)
+        source = self.launch.source
+        binary = language(source.language).compile_launch(self.launch, self.known, self.arch)
+        if _key(self.launch, self.known, self.arch) != self.key:  # it would be cached as the old source's
+            raise BuildError(f"{source.path} has changed since it was read; run this again")
+        return binary
 
 
 def build(manifest: Manifest, arch: str) -> Built:
@@ -55,11 +59,11 @@ def build(manifest: Manifest, arch: str) -> Built:
 def units_of(manifest: Manifest, arch: str) -> list[Unit]:
     aligned = [f"{space.name}.align % 16 == 0" for space in manifest.workspace]
     known = Guarantees([*manifest.requires, *aligned])
-    units = []
-    for launch in manifest.launches:
-        recipe = language(launch.source.language).recipe(launch, known)
-        units.append(Unit(hash_of([arch, launch.source, recipe]), launch, known, arch))
-    return units
+    return [Unit(_key(launch, known, arch), launch, known, arch) for launch in manifest.launches]
+
+
+def _key(launch: Launch, known: Guarantees, arch: str) -> str:
+    return hash_of([arch, launch.source, language(launch.source.language).recipe(launch, known)])
 
 
 def recipe_of(manifest: Manifest, arch: str) -> str:
