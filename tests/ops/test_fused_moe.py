@@ -66,8 +66,8 @@ def call(given):
     return kp.fused_moe(*given[:5], **dict(zip(given._fields[5:], given[5:], strict=True)))
 
 
-def example(sizes, seed=0):
-    return Arguments._make(OP.example(parse_problem("moe", sizes), Data("cpu", seed=seed)).flat)
+def example(sizes, seed=0, exact=False):
+    return Arguments._make(OP.example(parse_problem("moe", sizes), Data("cpu", exact=exact, seed=seed)).flat)
 
 
 def assert_right(output, given):
@@ -83,8 +83,16 @@ def test_schemes(run, scheme):
     given = example(f"t={run.tokens} d=384 i=256 e=5 top=3 {scheme}")
     output = run(given)
     assert_right(output, given)
-    # Far tighter than the bound on each element, which has to allow for any rounding to 8 bits.
-    assert distance(output, call(given)) < 0.008
+    # Far tighter than the bound on each element. It is the median because a coarse fp8 unit may move a
+    # row's largest activation by one step, and with it the rounding of that whole row.
+    expected = call(given).double()
+    assert ((output - expected).norm(dim=1) / expected.norm(dim=1)).nanmedian() < 0.008
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_schemes_where_no_rounding_matters(run, scheme):
+    given = example(f"t={run.tokens} d=384 i=256 e=5 top=3 {scheme}", exact=True)
+    assert mismatch("out", run(given), OP.exact_reference(*given)[0]) is None
 
 
 @pytest.mark.parametrize(
