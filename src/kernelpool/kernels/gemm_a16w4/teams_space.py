@@ -61,8 +61,8 @@ def best(problem: Mxfp4Gemm, target: Target, largest: float) -> dict[Tiling, flo
         if seen[t.bm, t.bn, t.parts] < _RACED_OF_A_SHAPE and seen.total() < _RACED:
             seen[t.bm, t.bn, t.parts] += 1
             chosen[t] = scores[t]
-    if (first := next(iter(chosen))).early:
-        chosen[dataclasses.replace(first, early=4 * first.early)] = scores[first]  # the same binary
+    for t in list(chosen)[:2]:
+        chosen[dataclasses.replace(t, early=4 * t.early)] = scores[t]  # the same binary
     return chosen
 
 
@@ -92,10 +92,12 @@ def _score(t: Tiling, problem: Mxfp4Gemm, operands: Operands, target: Target) ->
     chunks = cdiv(cdiv(problem.k, t.bk * t.parts), t.split) * t.bk * t.parts // 64
     multiplying, decoding = t.bn * t.bm * 1.72e-5, t.bn * (1.19e-3 + 6e-4 * t.repair)
     waiting = (0.139 + 0.063 * t.repair + 5.2e-4 * t.bm) / (t.parts * min(crowding, t.resident))
-    missing_rows = min(max(t.bm - rows, 0), t.bm / t.share) * in_place
+    missing_rows = min(t.bm - rows, t.bm / t.share) if in_place and t.bm - rows > 8 else 0
     loading = (5.5e-4 * t.bm / t.share + 1.3e-3 * t.bn) * blocks / turns / target.cus + 2.7e-3 * missing_rows
     busy = crowding * chunks * _soft_max(_soft_max(multiplying, decoding, waiting, power=3), loading)
-    streaming = (0.53 * problem.n + 2 * problem.m * in_place) * problem.k / 3.14e6
+    # Blocks that read the same x at once do not all find it in L2.
+    x_reads = in_place * min(0.7 + 0.3 * cdiv(problem.n, t.bn * t.share), 2)
+    streaming = (0.53 * problem.n + 2 * problem.m * x_reads) * problem.k / 3.14e6
     summing = (t.split > 1) * (1.05 + 6.6e-5 * t.split * t.bm * t.bn * turns)
     storing = cdiv(turns, t.resident) * (1.07 + 9.4e-5 * t.parts * t.bm * t.bn)
     starting = 0.17 * t.parts + 0.31 * (t.share > 1) + 0.07 * (turns >= t.resident)
