@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
@@ -96,7 +96,11 @@ def _accesses(problem: Conv, target: Target) -> list[Access]:
         return [direct]
     form = "pointwise" if describe.is_pointwise(problem) else "any"
     repacked = Access(form, direct.planar.removeprefix("x"), 8, 8, direct.yv, repack)
-    return [direct, repacked] if describe.has_one_tap(problem) and not problem.sliced else [repacked]
+    # Each tap and each tile of filters reads x again.
+    is_reread = problem.layout == "nhwc" and problem.kg > max(4 * problem.cg, 256) and problem.pixels > 8192
+    return (
+        [repacked] if is_reread or problem.sliced or not describe.has_one_tap(problem) else [direct, repacked]
+    )
 
 
 def _direct(problem: Conv, has_gaps: bool) -> Access:
@@ -119,25 +123,37 @@ def _direct(problem: Conv, has_gaps: bool) -> Access:
 
 def _tiles(problem: Conv, target: Target, access: Access) -> list[Tile]:
     if target.arch == "sm_90":
-        tiles, least, deepest = (
-            _HOPPER_TILES if access.has_vectors else _HOPPER_TILES_WITHOUT_VECTORS,
-            32,
-            128,
-        )
-    elif access.has_vectors:
-        tiles, least, deepest = _PORTABLE_TILES, 16, 32 if target.shared_bytes < 128 << 10 else 64
-    else:  # each element has an address of its own, in registers
-        tiles, least, deepest = (Tile(64, 64, 32, 4, 2),), 16, 32
+        return _hopper_tiles(problem, target, access)
+    if not access.has_vectors:  # each element has an address of its own, in registers
+        return _fitted([Tile(64, 64, 32, 4, 2)], problem, least=16)
+    return _fitted(_PORTABLE_TILES, problem, least=16, deepest=32 if target.shared_bytes < 128 << 10 else 64)
+
+
+def _hopper_tiles(problem: Conv, target: Target, access: Access) -> list[Tile]:
+    # Shallow steps read half lines, which pays only where they spare a short sum its padding.
+    vectorised = [tile for tile in _HOPPER_TILES if tile.bk > 32 or problem.terms <= 128]
+    tiles = _fitted(vectorised if access.has_vectors else _HOPPER_TILES_WITHOUT_VECTORS, problem, least=32)
+    if access.has_vectors and problem.terms <= 64 < problem.kg and problem.pixels > 16384:
+        # Writing is what takes the time, and goes best in long runs from blocks of few warps.
+        return [tile for tile in tiles if tile.bn == 128 and tile.warps == 4]
+    if access.xv == 2 and problem.kg > 32 and problem.terms > 128:
+        # Issuing such copies is what takes the time, so a full chip needs the tiles that make fewest.
+        tiles = [
+            tile for tile in tiles if tile.bm + tile.bn > 128 or _blocks(problem, tile) <= 2 * target.cus
+        ]
+    return [tile for tile in tiles if tile.split == 1 or _can_split(problem, target, tile)]
+
+
+def _fitted(tiles: Iterable[Tile], problem: Conv, least: int, deepest: int = 128) -> list[Tile]:
+    """Cut down to the problem, but to no side under `least`."""
     fitted = []
     for tile in tiles:
         bn = min(tile.bn, max(next_pow2(problem.kg), least))
         bk = min(tile.bk, max(next_pow2(problem.terms), least), deepest)
         warps = tile.warps if (bn, bk) == (tile.bn, tile.bk) else 4
         stages = min(tile.stages, cdiv(problem.terms, bk * tile.split) + 1)
-        # Shallow steps read half lines, which pays only where they spare a short sum its padding.
-        if tile.bk > 32 or problem.terms <= 128 or not access.has_vectors:
-            fitted.append(Tile(tile.bm, bn, bk, warps, stages, tile.split))
-    return [tile for tile in dict.fromkeys(fitted) if tile.split == 1 or _can_split(problem, target, tile)]
+        fitted.append(Tile(tile.bm, bn, bk, warps, stages, tile.split))
+    return list(dict.fromkeys(fitted))
 
 
 def _can_split(problem: Conv, target: Target, tile: Tile) -> bool:
