@@ -56,7 +56,9 @@ def _shapes(bm: int, kind: Kind, target: Target) -> list[tuple[int, int, int, in
     is_decoded = kind.decode or kind.scaling == "mx"
     if bm <= 32:
         narrow = [(64, 256, 64, 256), (128, 256, 128, 256), (32, 512, 256, 128)]
-        return [(bm, *shape) for shape in narrow[: 2 if is_decoded else None]]
+        if is_decoded:
+            narrow = [narrow[1], narrow[0]] if kind.scaling == "mx" and target.arch == "sm_90" else narrow[:2]
+        return [(bm, *shape) for shape in narrow]
     if target.vendor == "nvidia" and not is_decoded and not kind.quantises and bm == 128:
         return [(bm, 256, 128, 256, 128), (bm, 128, 128, 128, 128), (64, 128, 128, 128, 128)]
     shapes = [(bm, 128, 128, 128, 128), (64, 64, 128, 64, 128), (32, 128, 256, 128, 128)]

@@ -9,7 +9,7 @@ from kernelpool.kernels import ANY_GPU, ANYWHERE, CPU, HOPPER
 FAMILIES = {"hopper": HOPPER, "skinny": ANY_GPU, "tiled": ANY_GPU, "vendor": ANY_GPU, "widened": CPU}
 DEFAULTS = (
     # cuBLAS has tiles of many more sizes for these, and on an H100 it was never more than 4% behind.
-    ("vendor", f"{HOPPER} and per_tensor == 'xw' and m > 256 and m * n * k >= 6000000000"),
+    ("vendor", f"{HOPPER} and per_tensor == 'xw' and m > 128 and k >= 1024 and m * n * k >= 1000000000"),
     ("hopper", ANYWHERE),
     ("skinny", "m <= 128"),
     ("tiled", ANYWHERE),
