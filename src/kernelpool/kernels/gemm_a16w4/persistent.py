@@ -4,6 +4,7 @@ import dataclasses
 
 from kernelpool.kernels.common.describe import ints, launch, vectorisable
 from kernelpool.kernels.common.hopper.geometry import PIECE_ROWS
+from kernelpool.kernels.common.hopper.manifest import BAND_BYTES, LEAST_BAND_ROWS
 from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
 from kernelpool.kernels.gemm_a16w4.hopper_operands import (
     WideOperand,
@@ -22,8 +23,6 @@ from kernelpool.target import shared_limit
 _MOST_STAGES = 12
 _CONTROL_BYTES = BARRIER_BYTES.value + ALIGNMENT.value
 _COMPILER_BYTES = 256  # what Triton may keep in shared memory for its warp specialisation
-_BAND_BYTES = 12 << 20  # of x, which stays in L2 while w passes by
-_LEAST_BAND_ROWS = 2048
 
 
 def persistent_manifest(operands: Operands, t: Tiling) -> Manifest:
@@ -36,7 +35,7 @@ def persistent_manifest(operands: Operands, t: Tiling) -> Manifest:
     clusters = (
         f"min({tiles_m} * {tiles_n}, max(cus // {cluster}, 1))" if g.buffers else f"{tiles_m} * {tiles_n}"
     )
-    band = f"cdiv(max({_BAND_BYTES // 2} // k, {_LEAST_BAND_ROWS}), {t.bm})"
+    band = f"cdiv(max({BAND_BYTES // 2} // k, {LEAST_BAND_ROWS}), {t.bm})"
     out_box = (PIECE_ROWS if t.swap else t.bm // t.split, PIECE_ROWS)
     args = [
         wide.tensor_map,

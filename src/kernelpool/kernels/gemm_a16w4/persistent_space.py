@@ -5,6 +5,7 @@ import itertools
 from dataclasses import dataclass
 
 from kernelpool.kernels.common.describe import cdiv
+from kernelpool.kernels.common.hopper.space import IDLE_SMS
 from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.target import Target
@@ -13,8 +14,6 @@ _RACED = 5
 _RACED_SHARED = 2
 _WIDEST = {128: 256, 192: 192}  # by bn, the most rows of x whose sums fit the registers
 _MOST_SPLIT = 4
-# By a cluster's size. It lies within one GPC, and an H100's GPCs leave so many SMs over.
-_IDLE_SMS = {1: 0, 2: 0, 3: 15, 4: 12}
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ def _score(t: Tiling, problem: Mxfp4Gemm, operands: Operands, target: Target) ->
     """For ranking tilings, fitted to an H100's microseconds. It is never shown as a time."""
     m, n = (problem.n, problem.m) if t.swap else (problem.m, problem.n)
     blocks = cdiv(m, t.bm) * cdiv(n, t.bn) * t.split
-    turns = cdiv(blocks, max(target.cus - _IDLE_SMS[t.split], t.split))
+    turns = cdiv(blocks, max(target.cus - IDLE_SMS[t.split], t.split))
     occupied = blocks / turns / target.cus
     multiplying, loading = t.bm * t.bn * 1.78e-5, t.bm * occupied * 1.02e-3
     decoding = t.bn * (2.03e-3 + 5.2e-4 * repairs(t, operands) + 3.8e-4 * (operands.x == "fp16"))

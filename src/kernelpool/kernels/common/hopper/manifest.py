@@ -6,8 +6,8 @@ from kernelpool.kernels.common.hopper.kernel import hopper_gemm
 from kernelpool.kernels.common.matmul.manifest import Operands
 from kernelpool.manifest import Manifest
 
-_BAND_BYTES = 12 << 20  # of x, which stays in L2 while w passes by
-_LEAST_BAND_ROWS = 2048
+BAND_BYTES = 12 << 20  # of x, which stays in L2 while w passes by
+LEAST_BAND_ROWS = 2048
 
 
 def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifest:
@@ -19,7 +19,7 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
     last_round = f"({tiles} % {clusters})"
     halved = f"({last_round} if 2 * {last_round} <= {clusters} else 0)" if g.halves else "0"
     step_bytes = f"min(b * (m + n), {clusters} * {rows + columns}) * {ROW_BYTES * g.split}"
-    band = f"cdiv(max({_BAND_BYTES // ROW_BYTES} // {steps}, {_LEAST_BAND_ROWS}), {rows})"
+    band = f"cdiv(max({BAND_BYTES // ROW_BYTES} // {steps}, {LEAST_BAND_ROWS}), {rows})"
     scales = ["x_scale", "w_scale"] if operands.scales else []
     strides = {f"{name}_stride{axis}": f"{name}.stride{axis}" for name in scales for axis in range(3)}
     out_box = (1, g.chunk, PIECE_ROWS) if g.swap else (1, PIECE_ROWS, g.chunk)

@@ -34,7 +34,7 @@ _SHAPES = (
 _SWAPPED_SHAPES = ((64, 1), (128, 1), (128, 2), (192, 1))
 _SHARES = ((1, 1), (2, 1), (1, 2), (4, 1), (1, 4))
 # By a cluster's size. It lies within one GPC, and an H100's GPCs leave so many SMs over.
-_IDLE_SMS = {1: 0, 2: 0, 3: 15, 4: 12, 5: 32, 6: 30, 8: 12}
+IDLE_SMS = {1: 0, 2: 0, 3: 15, 4: 12, 5: 32, 6: 30, 8: 12}
 _NEAR_ENOUGH = 1.2  # times the best score
 _CLOCKS_PER_US = 2000
 _PREFETCHED_WHOLE = 9 << 20
@@ -109,9 +109,7 @@ def _candidates(problem: Any, operands: Operands, target: Target) -> Iterator[Ti
         ways = [(1, buffers) for buffers in (4, 2, 1) if stores % buffers == 0]
         most = min(steps, target.cus // tiles)
         ways += [
-            (split, 0)
-            for split in range(1 if bm <= 32 else 2, min(most, 8) + 1)
-            if split * mates in _IDLE_SMS
+            (split, 0) for split in range(1 if bm <= 32 else 2, min(most, 8) + 1) if split * mates in IDLE_SMS
         ]
         can_halve = (
             bm == 2 * consumers * PIECE_ROWS
@@ -149,8 +147,8 @@ def estimate(t: Tiling, problem: Any, operands: Operands, target: Target) -> flo
     steps = cdiv(cdiv(problem.k * DTYPE_BYTES[operands.x], ROW_BYTES), t.split)
     cluster, readers = t.split * t.share_x * t.share_w, cdiv(problem.m, t.bm * t.share_w)
     blocks = problem.b * readers * cdiv(problem.n, t.bn * t.share_x) * cluster
-    turns = cdiv(blocks, max(target.cus - _IDLE_SMS[cluster], cluster))
-    if t.buffers and _IDLE_SMS[cluster] and turns > 1:  # persistent clusters that found no room start last
+    turns = cdiv(blocks, max(target.cus - IDLE_SMS[cluster], cluster))
+    if t.buffers and IDLE_SMS[cluster] and turns > 1:  # persistent clusters that found no room start last
         turns = 2 * cdiv(blocks, target.cus)
     occupied, rows = blocks / turns / target.cus, min(t.bm, problem.m)
     busy, of_a_step = _step_times(t, operands, target)
