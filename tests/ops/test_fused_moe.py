@@ -54,7 +54,7 @@ def run(request):
                     pytest.skip(str(error))
                 raise
 
-    through_family.tokens = 2 if family == "few" else 45
+    through_family.tokens, through_family.device = 2 if family == "few" else 45, device
     return through_family
 
 
@@ -83,10 +83,13 @@ def test_schemes(run, scheme):
     given = example(f"t={run.tokens} d=384 i=256 e=5 top=3 {scheme}")
     output = run(given)
     assert_right(output, given)
-    # Far tighter than the bound on each element. It is the median because a coarse fp8 unit may move a
-    # row's largest activation by one step, and with it the rounding of that whole row.
-    expected = call(given).double()
-    assert ((output - expected).norm(dim=1) / expected.norm(dim=1)).nanmedian() < 0.008
+    expected = call(given)
+    # Hopper's coarse fp8 sums may move a row's largest activation by one step, and with it the rounding of
+    # that whole row. One such token is held to the bound alone.
+    spared = int(run.device == "cuda" and scheme.startswith("q=fp8 "))
+    tokens = (output.double() - expected).norm(dim=1).argsort(descending=True)[spared:]
+    # Far tighter than the bound on each element, which has to allow for any rounding to 8 bits.
+    assert distance(output[tokens], expected[tokens]) < 0.008
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
