@@ -47,6 +47,7 @@ _HAS_WIDE_PLANES = (
 # The bounds are where each family stopped beating the next on an H100. Other chips are unmeasured, and leave
 # one group to the vendor library.
 DEFAULTS = (
+    ("halo", f"cg == 1 and layout == 'nhwc' and {_TAPS} > 9 and pixels * k <= 300000"),
     ("depthwise", f"cg == 1 and (kg == 1 or layout == 'nchw') and {_TAPS} <= (9 if s == 1 else 25)"),
     ("halo", "g > 1 and (cg < 32 or layout == 'nchw')"),
     ("sliding", "True"),
