@@ -40,6 +40,14 @@ def home(tmp_path_factory, binary_cache, monkeypatch):
         catalogue._foreign.clear()
 
 
+@pytest.fixture(autouse=True)
+def returned_gpu_memory():
+    """Several processes share one GPU, and some tests take many GiB of it."""
+    yield
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def command():
     """Runs `kernelpool` in a new process."""
