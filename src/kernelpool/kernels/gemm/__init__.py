@@ -30,6 +30,7 @@ DEFAULTS = (
     ("skinny", f"{_IS_PLAIN} and {_STREAMS_WELL} and m <= (32 if arch == 'sm_90' else 16)"),
     ("skinny", f"{_IS_PLAIN} and {_STREAMS_WELL} and arch == 'sm_90' and {_IS_SMALL}"),
     ("skinny", "arch == 'sm_90' and not sliced and transposed == 'w' and m <= 64 and b * n * k <= 20000000"),
+    ("hopper", f"b == 1 and m <= 384 and k >= 4096 and {_STREAMS_WELL}"),
     ("hopper", f"k <= 384 or {_VENDOR_TAKES_TWO_PASSES}"),
     ("tiled", f"{_IS_PLAIN} and ({_VENDOR_TAKES_TWO_PASSES})"),
     # cuBLAS is several times slower when the rows of the output are not aligned.
