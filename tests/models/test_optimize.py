@@ -151,6 +151,16 @@ def test_whatever_torch_takes_is_taken(x, dtype):
         layer(torch.ones(2, 5, dtype=dtype))
 
 
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_a_nested_tensor_may_follow_dense_ones(layout):
+    layer, parts = nn.Linear(6, 4), [torch.ones(3, 6), torch.ones(2, 6)]
+    kp.optimize(layer)
+    with torch.no_grad():
+        expected = [layer(part) for part in parts * 2][:2]
+        found = layer(torch.nested.nested_tensor(parts, layout=layout)).unbind()
+    torch.testing.assert_close(list(found), expected)
+
+
 def test_meta_tensors_and_autocast_work():
     model, x = network()
     plain = copy.deepcopy(model)

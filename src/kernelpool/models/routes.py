@@ -60,9 +60,10 @@ class Route:
         except KeyError:  # pruned or parametrised
             weight, bias = layer.weight, layer.bias
         options = self.options()
-        # Within a model, each question put to a tensor misses the CPU's caches, so the usual call asks one.
+        # Within a model, each question put to a tensor misses the CPU's caches, so the usual call asks two.
+        # A nested tensor has no strides, and the matcher would end the process.
         last = local.plans.get(self.token)
-        if last is not None and last.matches(input):
+        if last is not None and not getattr(input, "is_nested", True) and last.matches(input):
             if last.function is self.vendor:
                 return self.vendor(input, weight, bias, *options)
             if last.options == options and type(weight) in PLAIN_TENSORS and not is_grad_enabled():
