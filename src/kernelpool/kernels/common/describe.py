@@ -81,12 +81,6 @@ def under_2gib(*tensors: str) -> list[str]:
     return [f"{tensor}.span < 1 << 31" for tensor in tensors]
 
 
-def changed_fields(record: Any) -> Parameters:
-    """A dataclass as a kernel's parameters, which leave out what is at its default."""
-    defaults = {field.name: field.default for field in dataclasses.fields(record)}
-    return {name: value for name, value in vars(record).items() if value != defaults[name]}
-
-
 def holds_on(target: Target, condition: str) -> bool:
     """For a condition on `arch` and `vendor` alone."""
     return bool(evaluate(condition, {"arch": target.arch, "vendor": target.vendor}))

@@ -8,12 +8,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from kernelpool.kernels.common.describe import Parameters, changed_fields
+from kernelpool.kernels.common.describe import Parameters
 from kernelpool.kernels.gemm_a16w4 import persistent_space, teams_space
 from kernelpool.kernels.gemm_a16w4.operands import Operands
 from kernelpool.kernels.gemm_a16w4.persistent import persistent_manifest
 from kernelpool.kernels.gemm_a16w4.teams import teams_manifest
 from kernelpool.manifest import Manifest
+from kernelpool.manifest.codec import changed_fields
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.target import Target
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from kernelpool.kernels.common.describe import Parameters, cdiv, changed_fields, next_pow2
+from kernelpool.kernels.common.describe import Parameters, cdiv, next_pow2
 from kernelpool.kernels.common.hopper.geometry import (
     PIECE_ROWS,
     ROW_BYTES,
@@ -16,6 +16,7 @@ from kernelpool.kernels.common.hopper.geometry import (
     geometry_of,
 )
 from kernelpool.kernels.common.matmul.manifest import Operands
+from kernelpool.manifest.codec import changed_fields
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 

@@ -8,13 +8,13 @@ from typing import Any
 from kernelpool.kernels.common.describe import (
     Parameters,
     cdiv,
-    changed_fields,
     has_dependent_launch,
     lanes_of,
     next_pow2,
 )
 from kernelpool.kernels.common.matmul import cluster_sum
 from kernelpool.kernels.common.matmul.manifest import Operands, Tiling
+from kernelpool.manifest.codec import changed_fields
 from kernelpool.problem import DTYPE_BYTES
 from kernelpool.target import Target
 
