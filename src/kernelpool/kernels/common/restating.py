@@ -18,7 +18,9 @@ def restated(manifest: Manifest, meanings: Mapping[str, str]) -> Manifest:
 
     def argument(arg: Arg) -> Arg:
         old = arg.tensor_map
-        new = old and dataclasses.replace(old, shape=each(old.shape), strides=each(old.strides))
+        new = old and dataclasses.replace(
+            old, shape=each(old.shape), strides=each(old.strides), im2col=each(old.im2col)
+        )
         return dataclasses.replace(arg, value=one(arg.value), tensor_map=new)
 
     launches = (
