@@ -5,8 +5,6 @@ from kernelpool.kernels.common.matmul.manifest import Operands, Tiling, manifest
 from kernelpool.manifest import Manifest
 from kernelpool.ops.schemas.gemm import Gemm
 
-HALVES = ("bf16", "fp16")
-
 
 def types_of(problem: Gemm) -> Parameters:
     """The parameters that every family starts with."""

@@ -17,8 +17,9 @@ from kernelpool.kernels.common.describe import (
     pointers,
     vectorisable,
 )
-from kernelpool.kernels.gemm.describe import HALVES, type_conditions, types_of
+from kernelpool.kernels.gemm.describe import type_conditions, types_of
 from kernelpool.manifest import Manifest
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
 

@@ -6,8 +6,9 @@ from kernelpool.kernels.common.describe import Parameters
 from kernelpool.kernels.common.hopper.geometry import Tiling
 from kernelpool.kernels.common.hopper.manifest import manifest
 from kernelpool.kernels.common.hopper.space import tilings
-from kernelpool.kernels.gemm.describe import HALVES, operands, type_conditions, types_of
+from kernelpool.kernels.gemm.describe import operands, type_conditions, types_of
 from kernelpool.manifest import Manifest
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
 

@@ -19,8 +19,8 @@ from kernelpool.kernels.common.describe import (
 )
 from kernelpool.kernels.common.restating import restated
 from kernelpool.kernels.gemm import hopper, skinny, tiled
-from kernelpool.kernels.gemm.describe import HALVES
 from kernelpool.manifest import Arg, Manifest, Workspace
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
 
@@ -106,5 +106,5 @@ def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
 
 def _suited_families(problem: Gemm, target: Target) -> list[str]:
     is_small = problem.m <= 128 or problem.n <= 256
-    portable = ["skinny", "tiled"] if is_small else ["tiled"]
-    return [*portable[:-1], "hopper", "tiled"] if target.arch == "sm_90" else portable
+    suits = {"skinny": is_small, "hopper": target.arch == "sm_90", "tiled": True}
+    return [family for family, is_suited in suits.items() if is_suited]

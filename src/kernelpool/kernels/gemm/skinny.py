@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from kernelpool.kernels.common.describe import Parameters
 from kernelpool.kernels.common.matmul.space import skinny
-from kernelpool.kernels.gemm.describe import HALVES, operands, portable, types_of
+from kernelpool.kernels.gemm.describe import operands, portable, types_of
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
 
