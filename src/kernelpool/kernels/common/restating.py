@@ -2,9 +2,9 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from kernelpool.manifest import Arg, Manifest
+from kernelpool.manifest import Arg, Manifest, Workspace
 
 
 def restated(manifest: Manifest, meanings: Mapping[str, str]) -> Manifest:
@@ -31,3 +31,19 @@ def restated(manifest: Manifest, meanings: Mapping[str, str]) -> Manifest:
     return dataclasses.replace(
         manifest, requires=each(manifest.requires), launches=tuple(launches), workspace=tuple(workspace)
     )
+
+
+def tensor_facts(tensor: str, sizes: Sequence[str], strides: Sequence[str]) -> dict[str, str]:
+    """The meanings that give a tensor another shape."""
+    return {
+        f"{tensor}.{kind}{axis}": f"({value})" if " " in value else value
+        for kind, values in (("size", sizes), ("stride", strides))
+        for axis, value in enumerate(values)
+    }
+
+
+def copy_facts(tensor: str, copy: Workspace, sizes: Sequence[str]) -> dict[str, str]:
+    """The meanings that put a packed copy in a tensor's place."""
+    strides = [" * ".join(sizes[axis + 1 :]) or "1" for axis in range(len(sizes))]
+    place = {tensor: copy.name, f"{tensor}.align": "16", f"{tensor}.span": f"({copy.bytes})"}
+    return place | tensor_facts(tensor, sizes, strides)

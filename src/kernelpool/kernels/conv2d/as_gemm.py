@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kernelpool.kernels.common.describe import Parameters
-from kernelpool.kernels.conv2d import describe
+from kernelpool.kernels.common.restating import tensor_facts
 from kernelpool.kernels.gemm import hopper
 from kernelpool.ops.schemas.conv2d import Conv
 from kernelpool.ops.schemas.gemm import Gemm
@@ -19,7 +19,7 @@ def gemm_facts(batches: str, m: str, **strides: Strides) -> dict[str, str]:
     """For `restated`. N is a group's filters and K its channels, which are each tensor's last axis."""
     meanings = {"b": batches, "m": m, "n": "kg", "k": "cg"}
     for tensor, shape in {"x": (m, "cg"), "w": ("kg", "cg"), "out": (m, "kg")}.items():
-        meanings |= describe.tensor_facts(tensor, (batches, *shape), (*strides[tensor], f"{tensor}.stride3"))
+        meanings |= tensor_facts(tensor, (batches, *shape), (*strides[tensor], f"{tensor}.stride3"))
     return meanings
 
 

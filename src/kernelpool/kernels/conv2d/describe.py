@@ -39,15 +39,6 @@ def prefetch_arguments(grid: Sequence[str], ahead: int, tensor: str = "x", name:
     return [Arg(f"{name}.{field}", "i32", f"{size} if {applies} else 0") for field, size in sizes.items()]
 
 
-def tensor_facts(tensor: str, sizes: Sequence[str], strides: Sequence[str]) -> dict[str, str]:
-    """Another shape for a tensor, as `restated` takes it."""
-    return {
-        f"{tensor}.{kind}{axis}": f"({value})" if " " in value else value
-        for kind, values in (("size", sizes), ("stride", strides))
-        for axis, value in enumerate(values)
-    }
-
-
 def operands(dtype: str, bias: int) -> list[str]:
     return [f"dtype == '{dtype}'", "bias and bias.stride0 == 1" if bias else "not bias"]
 

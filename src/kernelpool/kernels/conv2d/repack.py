@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from kernelpool.kernels.common.describe import ints, launch, members, under_2gib
-from kernelpool.kernels.common.restating import restated
+from kernelpool.kernels.common.restating import copy_facts, restated
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.pixels import offset
 from kernelpool.kernels.conv2d.prefetch import fetch_ahead
@@ -99,15 +99,8 @@ class _Copy:
 
     def meanings(self) -> dict[str, str]:
         """The facts of the copy, under the names of the original's."""
-        name, channels = self.name, self.channels
-        outer, height, width = (f"{name}.size{axis}" for axis in range(3))
-        strides = (f"{height} * {width} * {channels}", f"{width} * {channels}", channels, "1")
-        facts = {
-            name: self.workspace.name,
-            f"{name}.align": "16",
-            f"{name}.span": f"({self.workspace.bytes})",
-        }
-        return facts | describe.tensor_facts(name, (outer, height, width, channels), strides)
+        sizes = [f"{self.name}.size{axis}" for axis in range(3)]
+        return copy_facts(self.name, self.workspace, [*sizes, self.channels])
 
     def arguments(self, dtype: str) -> list[Arg]:
         name = self.name

@@ -17,7 +17,7 @@ from kernelpool.kernels.common.describe import (
     launch,
     members,
 )
-from kernelpool.kernels.common.restating import restated
+from kernelpool.kernels.common.restating import copy_facts, restated
 from kernelpool.kernels.gemm import hopper, skinny, tiled
 from kernelpool.manifest import Arg, Manifest, Workspace
 from kernelpool.ops.schemas.dtypes import HALVES
@@ -71,12 +71,9 @@ def kernel(
     args, tiles, workspace = ints("k", pitch=_PITCH), [], []
     for name in copies:
         rows, copy = _ROWS[name], f"aligned_{name}"
-        size = f"(2 * b * {rows} * {_PITCH})"
-        facts = {"align": "16", "span": size, "size2": _PADDED_K}
-        facts |= {"stride0": f"({rows} * {_PITCH})", "stride1": _PITCH, "stride2": "1"}
-        meanings |= {name: copy} | {f"{name}.{fact}": value for fact, value in facts.items()}
+        workspace.append(Workspace(copy, f"2 * b * {rows} * {_PITCH}"))
+        meanings |= copy_facts(name, workspace[-1], ("b", rows, _PITCH)) | {f"{name}.size2": _PADDED_K}
         tiles.append(f"cdiv({rows}, {_TILE_ROWS.value}) * cdiv(k, {_TILE_COLUMNS.value})")
-        workspace.append(Workspace(copy, size))
         addresses = [Arg("at", f"*{dtype}", name), Arg("copy", f"*{dtype}", copy)]
         steps = ints(
             wide=True, batch_step=f"{name}.stride0", row_step=f"{name}.stride1", step=f"{name}.stride2"

@@ -7,10 +7,10 @@ from typing import Any
 from kernelpool.kernels.common.describe import Parameters, vectorisable
 from kernelpool.kernels.common.matmul import manifest as matmul
 from kernelpool.kernels.common.matmul.space import tiled
-from kernelpool.kernels.common.restating import restated
+from kernelpool.kernels.common.restating import copy_facts, restated, tensor_facts
 from kernelpool.kernels.gemm_a16w4.arranged import arranged_workspace, arranging
 from kernelpool.kernels.gemm_a16w4.operands import MXFP4, Operands
-from kernelpool.manifest import Manifest
+from kernelpool.manifest import Manifest, Workspace
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.ops.schemas.gemm_a16w4 import Mxfp4Gemm
 from kernelpool.target import Target
@@ -23,13 +23,13 @@ def kernel(x: str = "bf16", out: str = "bf16", bias: int = 0, layout: str = "", 
     needs = [*operands.conditions, "x.dtype != 'fp16'", "w_layout != 'shuffled'"]
     needs += [need for name in decoded for need in vectorisable(name, "uint8", 2)]
     dense = matmul.manifest(_dense_operands(operands), matmul.Tiling(**tiling), [])
-    product = restated(dense, _dense_facts(decoded))
+    workspace = {name: arranged_workspace(name, f"{name}.size0") for name in decoded}
+    product = restated(dense, _dense_facts(workspace))
     launches = [arranging(name, "uint8", reorder=name == "w" and layout == "paired") for name in decoded]
-    workspace = [arranged_workspace(name, f"{name}.size0") for name in decoded]
     return Manifest(
         requires=(*needs, *product.requires),
         launches=(*launches, *product.launches),
-        workspace=(*workspace, *product.workspace),
+        workspace=(*workspace.values(), *product.workspace),
     )
 
 
@@ -37,15 +37,14 @@ def _dense_operands(operands: Operands) -> matmul.Operands:
     return matmul.Operands("bf16", "bf16", operands.out, operands.out if operands.bias else "")
 
 
-def _dense_facts(decoded: str) -> dict[str, str]:
+def _dense_facts(decoded: dict[str, Workspace]) -> dict[str, str]:
     """What the dense kernel's facts, which are about batches of matrices, are in this op's terms."""
     facts = {"b": "1"}
     for name in ("x", "w", "out"):
-        own = {"stride0": "0", "stride1": f"{name}.stride0", "stride2": f"{name}.stride1"}
         if name in decoded:
-            own |= {"stride1": "k", "stride2": "1", "align": "16", "span": f"(2 * {name}.size0 * k)"}
-            facts[name] = f"arranged_{name}"
-        facts |= {f"{name}.{fact}": value for fact, value in own.items()}
+            facts |= copy_facts(name, decoded[name], ("1", f"{name}.size0", "k"))
+        else:
+            facts |= tensor_facts(name, (), ("0", f"{name}.stride0", f"{name}.stride1"))
     return facts
 
 
