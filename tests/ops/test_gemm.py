@@ -10,6 +10,7 @@ import kernelpool as kp
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.runtime import catalogue
 from kernelpool.runtime.device import best_devices
+from kernelpool.runtime.site import example_site
 from kernelpool.target import Target
 from kernelpool.tuner.gate import Gate
 
@@ -206,6 +207,54 @@ def test_cublas_is_asked_for_fp32_where_it_would_round_partial_sums(problem):
     (kernel,) = catalogue.members("vendor", problem, Target("sm_90", "H100", 132))
     assert kernel.name == "gemm.vendor:through_fp32=1"
     Gate(problem, best_devices()[0]).check(kernel)
+
+
+@pytest.fixture
+def without_torchs_blas(monkeypatch):
+    """So that `vendor` fails unless it calls cuBLASLt itself."""
+    if not torch.version.cuda:
+        pytest.skip("this GPU has no cuBLASLt")
+    for owner, name in ((F, "linear"), (torch, "bmm"), (torch, "mm"), (torch, "addmm")):
+        monkeypatch.delattr(owner, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["packed", "padded", "transposed"])
+@pytest.mark.parametrize(("batch", "m", "dtype"), [((), 1, torch.bfloat16), ((3,), 72, torch.float16)])
+def test_cublaslt_follows_each_calls_own_tensors(layout, batch, m, dtype, without_torchs_blas):
+    with kp.force("gemm.vendor"):
+        for has_bias, out_dtype in [(True, dtype), (True, dtype), (False, torch.float32)]:
+            x, w = (integers(*batch, rows, 4104, place="cuda", dtype=dtype) for rows in (m, 136))
+            out = within_nan(x.new_zeros(*batch, m, 136, dtype=out_dtype), "padded")
+            bias = integers(136, place="cuda", dtype=dtype) if has_bias else None
+            check(within_nan(x, layout if m > 1 else "padded"), within_nan(w, layout), out, bias)
+
+
+@pytest.mark.gpu
+def test_cublaslt_may_first_be_called_in_a_capture(without_torchs_blas):
+    x, w, graph = integers(24, 7176, place="cuda"), integers(264, 7176, place="cuda"), torch.cuda.CUDAGraph()
+    with kp.force("gemm.vendor"), torch.cuda.graph(graph):
+        y = kp.gemm(x, w)
+    x.neg_()
+    graph.replay()
+    assert torch.equal(y, exact(x, w))
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Gemm(m=64, n=64, k=64, dtype="fp32"),
+        Gemm(m=64, n=64, k=64, bias=True, out="fp32"),
+        Gemm(m=64, n=100, k=64),
+        Gemm(m=60, n=64, k=64, transposed="x"),
+        Gemm(m=64, n=64, k=64, sliced=True),
+    ],
+    ids=str,
+)
+def test_what_does_not_suit_cublaslt_is_left_to_torch(problem):
+    assert (
+        catalogue.find("gemm.vendor").bind(example_site(problem, Target("sm_90", "H100", 132)).facts) is None
+    )
 
 
 @pytest.mark.parametrize("m", [1, 9, 300])

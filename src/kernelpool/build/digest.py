@@ -29,7 +29,8 @@ def _plain(value: Any) -> object:
     if isinstance(value, Source):
         return [language(value.language).fingerprint(value), value.entry, value.constants, value.options]
     if isinstance(value, CallableKernel):
-        return [value.name, value.requires, _function_text(value.function)]
+        functions = filter(None, (value.function, value.bind))
+        return [value.name, value.requires, *map(_function_text, functions)]
     if dataclasses.is_dataclass(value):
         return {name: _plain(item) for name, item in changed_fields(value).items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -99,6 +99,15 @@ class Prebuilt(Manifest):
     images: tuple[bytes, ...] = field(repr=False)
 
 
+@dataclass(frozen=True)
+class LibraryCall:
+    """A call into a vendor's library, with all but the addresses worked out."""
+
+    start: Callable[[int], None]  # takes the stream
+    addresses: Any  # an array that `start` reads: of the op's tensors, and then of the workspace
+    workspace_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class CallableKernel(_Described):
     """Called with the op's inputs, outputs and options, in order, and returns the output or outputs.
@@ -107,6 +116,8 @@ class CallableKernel(_Described):
     """
 
     function: Callable[..., Any]
+    # On a GPU, this gets a call's facts. What it returns, if anything, serves in place of the function.
+    bind: Callable[[Any], LibraryCall | None] | None = None
 
 
 Kernel = Manifest | CallableKernel

@@ -1,6 +1,7 @@
 """What a plan needs from CUDA, HIP or the emulator."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import ClassVar
 
 from kernelpool.errors import DriverError
@@ -20,6 +21,10 @@ class Driver:
         raise NotImplementedError
 
     def current_stream(self) -> int:
+        raise NotImplementedError
+
+    def outside_capture(self) -> AbstractContextManager[None]:
+        """Calls in here take effect now, on this device, even while a graph is being captured."""
         raise NotImplementedError
 
     def zero(self, address: int, size: int, stream: int) -> None:

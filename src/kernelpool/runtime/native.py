@@ -51,7 +51,6 @@ class NativeDriver(Driver):
 
     @contextlib.contextmanager
     def outside_capture(self) -> Iterator[None]:
-        """Calls in here take effect now, on this device, even while a graph is being captured."""
         with torch.cuda.device(self.index):
             self.make_current()
             mode = c_int(_RELAXED_CAPTURE)

@@ -10,17 +10,19 @@ from torch import Tensor
 
 from kernelpool.build import Built
 from kernelpool.errors import ManifestError
-from kernelpool.manifest import CallableKernel, Kernel, Launch
+from kernelpool.manifest import CallableKernel, Kernel, Launch, LibraryCall, Workspace
 from kernelpool.manifest.arguments import POINTER_BYTES, SCALARS, TENSOR_MAP_BYTES, lay_out, pack_scalars
 from kernelpool.manifest.expression import Facts, evaluate
 from kernelpool.manifest.matcher import grid_of
 from kernelpool.runtime.device import Device
-from kernelpool.runtime.driver import Driver
+from kernelpool.runtime.driver import Driver, Launcher
 from kernelpool.runtime.op import Call, Op, Spec, as_outputs
 from kernelpool.runtime.site import Site, span
 
 # Takes an op's tensors and a list of their addresses, which it may change. Returns the output or outputs.
 Plan = Callable[[Sequence[Any], list[int]], Any]
+# A launcher; its buffer as words, and its pointers; the buffer as bytes, and its encoded parts.
+_Bound = tuple[Launcher, Any, Any, Any, Any]
 
 _WORKSPACE_ALIGNMENT = 256
 _TENSOR_MAPS_KEPT = 1024  # for each argument: one plan serves the same layer of every block of a model
@@ -59,10 +61,14 @@ def run_plan(plan: Plan, call: Call) -> tuple[Tensor, ...]:
 def plan_of(
     kernel: Kernel, built: Built | None, site: Site, device: Device, memory: Memory | None = None
 ) -> Plan:
-    if isinstance(kernel, CallableKernel):
-        return callable_plan(kernel.function, site.op, site.outputs, site.options)
-    assert built
-    return binary_plan(built, site, device, memory)
+    if not isinstance(kernel, CallableKernel):
+        assert built
+        return binary_plan(built, site, device, memory)
+    if kernel.bind and device.is_gpu:
+        with device.driver.outside_capture():
+            if call := kernel.bind(site.facts):
+                return _library_plan(call, site, device, memory)
+    return callable_plan(kernel.function, site.op, site.outputs, site.options)
 
 
 def callable_plan(
@@ -89,21 +95,42 @@ def callable_plan(
 
 
 def binary_plan(built: Built, site: Site, device: Device, memory: Memory | None = None) -> Plan:
-    memory, driver, facts = memory or Memory(device), device.driver, site.facts
-    sizes = {space.name: evaluate(space.bytes, facts) for space in built.manifest.workspace}
-    plain = [space for space in built.manifest.workspace if space.starts != "kept_zero"]
-    kept = [space.name for space in built.manifest.workspace if space.starts == "kept_zero"]
+    def launches(slots: list[str]) -> list[_Bound]:
+        return [
+            _bound(image, launch, site.facts, slots, device.driver)
+            for image, launch in zip(built.images, built.manifest.launches, strict=True)
+            if all(grid_of(launch, site.facts))
+        ]
+
+    return _launching_plan(launches, built.manifest.workspace, site, device, memory)
+
+
+def _library_plan(call: LibraryCall, site: Site, device: Device, memory: Memory | None) -> Plan:
+    def launches(slots: list[str]) -> list[_Bound]:
+        return [(call.start, call.addresses, [(slot, slot) for slot in range(len(slots))], None, [])]
+
+    workspace = [Workspace("room", str(call.workspace_bytes))] if call.workspace_bytes else []
+    return _launching_plan(launches, workspace, site, device, memory)
+
+
+def _launching_plan(
+    launches_for: Callable[[list[str]], list[_Bound]],
+    workspace: Sequence[Workspace],
+    site: Site,
+    device: Device,
+    memory: Memory | None,
+) -> Plan:
+    """`launches_for` takes the names of the tensors and workspaces, in the order of their addresses."""
+    memory, driver = memory or Memory(device), device.driver
+    sizes = {space.name: evaluate(space.bytes, site.facts) for space in workspace}
+    plain = [space for space in workspace if space.starts != "kept_zero"]
+    kept = [space.name for space in workspace if space.starts == "kept_zero"]
     slots = [*site.op.tensors, *(space.name for space in plain), *kept]
     scratch, starts = memory.scratch([sizes[space.name] for space in plain]) if plain else (None, [])
     zeroed = [(slots.index(space.name), sizes[space.name]) for space in plain if space.starts == "zero"]
     kept_zero = memory.kept_zero(sizes[kept[0]]) if kept else None
     allocators = list(enumerate(map(memory.allocator, site.outputs), start=len(site.op.inputs)))
-    launches = [
-        _bound(image, launch, facts, slots, driver)
-        for image, launch in zip(built.images, built.manifest.launches, strict=True)
-        if all(grid_of(launch, facts))
-    ]
-    current_stream, is_emulated = driver.current_stream, driver.is_emulated
+    launches, current_stream, is_emulated = launches_for(slots), driver.current_stream, driver.is_emulated
 
     def run(tensors: Sequence[Any], addresses: list[int]) -> Any:
         stream, outputs = current_stream(), []
@@ -137,8 +164,7 @@ def binary_plan(built: Built, site: Site, device: Device, memory: Memory | None 
     return run
 
 
-def _bound(image: bytes, launch: Launch, facts: Facts, slots: list[str], driver: Driver) -> tuple[Any, ...]:
-    """The launcher; the buffer as words, and its pointers; the buffer as bytes, and its encoded parts."""
+def _bound(image: bytes, launch: Launch, facts: Facts, slots: list[str], driver: Driver) -> _Bound:
     arguments = pack_scalars(launch.args, facts)
     pointers: list[tuple[int, int]] = []
     maps: list[tuple[slice, int, Callable[[int], bytes]]] = []

@@ -1,15 +1,20 @@
-"""cuBLAS, hipBLASLt or the CPU's BLAS, through torch."""
+"""cuBLASLt where it suits the call, and otherwise torch's BLAS: cuBLAS, hipBLASLt or the CPU's."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from kernelpool.kernels.common.describe import Parameters
-from kernelpool.kernels.gemm import widened
+from kernelpool.kernels.gemm import cublaslt, widened
 from kernelpool.manifest import CallableKernel
+from kernelpool.ops.schemas.dtypes import HALVES
 from kernelpool.ops.schemas.gemm import Gemm
 from kernelpool.target import Target
+
+_RACED_RANKS = 4
 
 
 def linear(
@@ -39,14 +44,23 @@ def linear_through_fp32(x: Tensor, w: Tensor, bias: Tensor | None, *outputs: obj
     return linear(x, w, bias, None, torch.float32).to(x.dtype)
 
 
-def kernel(through_fp32: int = 0) -> CallableKernel:
+def kernel(through_fp32: int = 0, workspace: int = 1, rank: int = 0) -> CallableKernel:
+    """For cuBLASLt, `workspace` is a limit in MiB, and `rank` a place in its own order of algorithms."""
     if through_fp32:
         return CallableKernel(function=linear_through_fp32, requires=("out.dtype in ('bf16', 'fp16')",))
-    return CallableKernel(function=linear)
+    return CallableKernel(function=linear, bind=functools.partial(cublaslt.bind, workspace << 20, rank))
 
 
 def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
     # On unaligned operands, cuBLAS may split K and round each part to the output's type.
     is_unaligned = problem.has_unaligned_inputs or problem.n % 8 > 0
     is_narrow = target.vendor == "nvidia" and problem.out_dtype in ("bf16", "fp16")
-    yield {"through_fp32": int(is_narrow and is_unaligned)}
+    if is_narrow and is_unaligned:
+        yield {"through_fp32": 1}
+    elif target.vendor == "nvidia" and problem.dtype in HALVES:
+        # With more workspace, cuBLASLt splits K among more blocks. That pays on small, deep products.
+        is_deep = problem.k >= 8192 and problem.n <= 2560 and problem.b * problem.m * problem.n <= 1_200_000
+        for rank, workspace in itertools.product(range(_RACED_RANKS), (32, 1) if is_deep else (1, 32)):
+            yield {"workspace": workspace, "rank": rank}
+    else:
+        yield {}
