@@ -87,14 +87,20 @@ def check_shapes(place, cases, margins):
         assert_same(found, decoded(x, x_scale) @ weights)
 
 
-def check_every_code_and_scale(place, m, n=256):
+def every_code_and_scale(place, m, n):
     """Row e of w has every code, at every place in a group, under the scale byte e. x picks single values."""
     codes = (torch.arange(16)[:, None] + torch.arange(32)).flatten() % 16
     w = (codes[0::2] | codes[1::2] << 4).to(place, torch.uint8).repeat(256, 1)
     w_scale = torch.arange(256, device=place).to(torch.uint8)[:, None].repeat(1, 16)
     w[253:255] &= 0x99  # larger codes would be beyond fp32
-    w, w_scale = w.repeat(n // 256, 1), w_scale.repeat(n // 256, 1)
-    picks = torch.eye(512, device=place)[torch.randperm(512)[:m]]
+    # A warp takes one way for all its rows, so after the first 256, sixteen neighbours have the same scale.
+    rows = torch.cat([torch.arange(256), torch.arange(n - 256) // 16 % 256])
+    w, w_scale = w[rows], w_scale[rows]
+    return w, w_scale, torch.eye(512, device=place)[torch.randperm(512)[:m]]
+
+
+def check_every_code_and_scale(place, m, n=256):
+    w, w_scale, picks = every_code_and_scale(place, m, n)
     for packed in (w, kp.prepack(w)):
         for dtype, size in ((torch.bfloat16, 1.0), (torch.float16, 2.0**-24), (torch.float16, 2047.0)):
             x = (size * picks).to(dtype)
@@ -203,6 +209,14 @@ def test_each_family_on_awkward_shapes(family):
 def test_each_family_on_every_code_and_scale(family, m, n):
     with forced(family):
         check_every_code_and_scale("cuda", m, n)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("repair", [0, 1])
+def test_teams_decode_every_code_and_scale_either_way(repair):
+    with forced("hopper"), kp.force(f"a16w4.hopper:bm=32:bn=64:bk=128:stages=4:parts=4:repair={repair}"):
+        w, w_scale, picks = every_code_and_scale("cuda", 32, LARGE[1])
+        assert_same(kp.gemm_a16w4(picks.bfloat16(), w, w_scale), picks.double() @ decoded(w, w_scale).T)
 
 
 @pytest.mark.gpu

@@ -19,11 +19,6 @@ shl.b32 a, $4, 1; shl.b32 b, $4, 4; lop3.b32 a, a, b, 0x0E0E0E0E, 0xE4; shl.b32 
 shr.u32 c, $4, 3; lop3.b32 c, c, $4, 0x0E0E0E0E, 0xE4; shl.b32 d, c, 8;
 and.b32 $0, b, 0x8E008E00; and.b32 $1, d, 0x8E008E00;
 and.b32 $2, a, 0x8E008E00; and.b32 $3, c, 0x8E008E00; }""")
-# The bytes that $5 selects, in the order 0, 2, 1, 3; then nibbles 1 and 3 change places with 4 and 6.
-_PAIR = gl.constexpr("""{ .reg .b32 a, b, c;
-prmt.b32 a, $1, $3, $5; prmt.b32 b, $2, $4, $5; prmt.b32 a, a, b, 0x5410;
-shl.b32 b, a, 12; shr.u32 c, a, 12;
-lop3.b32 a, b, a, 0x0F0F0000, 0xE4; lop3.b32 $0, c, a, 0x0000F0F0, 0xE4; }""")
 
 
 @gluon.jit
@@ -31,13 +26,6 @@ def factors_of(scales: gl.tensor) -> gl.tensor:
     """e8m0 bytes as bf16, in both halves of an int32."""
     exponent = scales.to(gl.int32)
     return gl.where(exponent == 255, 0x7FC07FC0, gl.maximum(exponent * 0x00800080, 0x00400040))
-
-
-@gluon.jit
-def paired_word(group: gl.tuple, index: gl.tensor) -> gl.tensor:
-    """From the four words of a plain group, the one that the "paired" layout has at that index."""
-    args = group[0], group[1], group[2], group[3], 0x40 + 0x11 * index
-    return gl.inline_asm_elementwise(_PAIR, "=r,r,r,r,r,r", args, gl.int32, True, 1)
 
 
 @gluon.jit
@@ -67,15 +55,12 @@ def times(pairs: gl.tensor, factors: gl.tensor, FP16: gl.constexpr = False) -> g
 
 
 @gluon.jit
-def scaled_pairs(words: gl.tensor, factors: gl.tensor, LIFTED: gl.constexpr = False) -> gl.tensor:
-    """int32 words to [..., 2, 2] pairs of bf16, given each word's `factors_of`.
-
-    LIFTED factors include the 2^126 of `lift`, which saves a product and fits bf16 only for scales up to 2.
-    """
+def scaled_pairs(words: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """int32 words to [..., 2, 2] pairs of bf16, given each word's `factors_of`."""
     first, second, third, fourth = spread(words)
     pairs = gl.join(gl.join(first, third), gl.join(second, fourth))
     twice = gl.join(factors, factors)
-    return times(pairs if LIFTED else lift(pairs), gl.join(twice, twice))
+    return times(lift(pairs), gl.join(twice, twice))
 
 
 @gluon.jit

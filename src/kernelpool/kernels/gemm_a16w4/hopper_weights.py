@@ -7,7 +7,6 @@ group in those. Scalars here differ from thread to thread.
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.hopper import ptx
 
 CHUNK = gl.constexpr(64)  # of K: one swizzle atom of x, and one `ldmatrix` of w
@@ -61,7 +60,7 @@ def _load(TEXT: gl.constexpr, address: gl.tensor, COUNT: gl.constexpr) -> gl.tup
 def load_group(
     tile: gl.tensor, offset: gl.tensor, INDEX: gl.constexpr, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr
 ) -> gl.tuple:
-    """What `words_of` needs of a group in the thread's two rows."""
+    """What `codes_of` needs of a group in the thread's two rows."""
     address = tile + (offset ^ (16 * INDEX))
     if REPAIR:
         return _load(_LOAD_GROUP, address, 4) + _load(_LOAD_GROUP, address + 8 * ROW_BYTES, 4)
@@ -70,25 +69,37 @@ def load_group(
 
 
 @gluon.jit
-def words_of(group: gl.tuple, REPAIR: gl.constexpr) -> gl.tuple:
-    """The thread's word of each row. REPAIR pairs up plain weights, so that x needs no reordering."""
+def _own_bytes(words: gl.tuple) -> gl.tuple:
+    """Of each two words of a plain group, the bytes that wgmma takes from this lane, in a word's low half."""
+    text: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    places = 0x40 + 0x11 * (thread() % 4)
+    return (
+        gl.inline_asm_elementwise(text, "=r,r,r,r", (words[0], words[1], places), gl.int32, True, 1),
+        gl.inline_asm_elementwise(text, "=r,r,r,r", (words[2], words[3], places), gl.int32, True, 1),
+    )
+
+
+@gluon.jit
+def codes_of(group: gl.tuple, REPAIR: gl.constexpr) -> gl.tuple:
+    """The thread's eight codes of each row. REPAIR picks them from plain weights, in the order of x."""
     if REPAIR:
-        return mxfp4_ptx.paired_word(group[:4], thread() % 4), mxfp4_ptx.paired_word(group[4:], thread() % 4)
+        return _own_bytes(group[:4]), _own_bytes(group[4:])
     else:
         return group
 
 
 @gluon.jit
-def load_words(
+def load_codes(
     tile: gl.tensor, offset: gl.tensor, INDEX: gl.constexpr, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr
 ) -> gl.tuple:
-    """The `words_of` a chunk's first group, and then those of its second."""
+    """The `codes_of` each of a chunk's two groups."""
     if REPAIR:
         first = load_group(tile, offset, 2 * INDEX, ROW_BYTES, True)
         second = load_group(tile, offset, 2 * INDEX + 1, ROW_BYTES, True)
-        return words_of(first, True) + words_of(second, True)
+        return codes_of(first, True), codes_of(second, True)
     else:
-        return _load(_LOAD_CHUNK, tile + (offset ^ (32 * INDEX)), 4)
+        words = _load(_LOAD_CHUNK, tile + (offset ^ (32 * INDEX)), 4)
+        return words[:2], words[2:]
 
 
 @gluon.jit

@@ -35,7 +35,7 @@ class Operands:
 
     @property
     def can_repair(self) -> bool:
-        """Whether x may be read in place, with plain weights paired up as they are decoded."""
+        """Whether x may be read in place, with plain weights decoded in its order."""
         return self.x != MXFP4 and not self.layout
 
     @property

@@ -15,12 +15,12 @@ from kernelpool.kernels.gemm_a16w4.hopper_operands import (
 )
 from kernelpool.kernels.gemm_a16w4.operands import Operands, streamable
 from kernelpool.kernels.gemm_a16w4.persistent_kernel import persistent_mxfp4
-from kernelpool.kernels.gemm_a16w4.persistent_ring import ALIGNMENT, W_BYTES, X_BYTES, Geometry
+from kernelpool.kernels.gemm_a16w4.persistent_ring import ALIGNMENT, W_BYTES, Geometry, slot_bytes
 from kernelpool.kernels.gemm_a16w4.persistent_space import Tiling, repairs, why_not
 from kernelpool.manifest import Arg, Manifest
 from kernelpool.target import shared_limit
 
-_MOST_STAGES = 12
+_MOST_SLOTS = 6
 _CONTROL_BYTES = BARRIER_BYTES.value + ALIGNMENT.value
 _COMPILER_BYTES = 256  # what Triton may keep in shared memory for its warp specialisation
 
@@ -80,9 +80,8 @@ def _launch_registers(bm: int, consumers: int) -> int:
 
 def _geometry(t: Tiling, operands: Operands) -> Geometry:
     consumers, buffer_bytes = t.bn // PIECE_ROWS, 2 * t.bm * t.bn
-    stage_bytes = X_BYTES.value * t.bm + W_BYTES.value * t.bn
     room = shared_limit("sm_90") - _CONTROL_BYTES - _COMPILER_BYTES - buffer_bytes
-    stages = min(room // stage_bytes, _MOST_STAGES)
+    slots = min(room // slot_bytes(t.bm, t.bn), _MOST_SLOTS)
     producer_registers = 32 if consumers == 3 else 40
     spare = _launch_registers(t.bm, consumers) * (consumers + 1) - producer_registers
     return Geometry(
@@ -95,9 +94,8 @@ def _geometry(t: Tiling, operands: Operands) -> Geometry:
         fp16=int(operands.x == "fp16"),
         buffers=int(t.split == 1),
         consumers=consumers,
-        stages=stages,
-        stage_bytes=stage_bytes,
-        arena_bytes=stages * stage_bytes + buffer_bytes,
+        stages=2 * slots,
+        arena_bytes=slots * slot_bytes(t.bm, t.bn) + buffer_bytes,
         consumer_registers=spare // consumers // 8 * 8,
         producer_registers=producer_registers,
     )

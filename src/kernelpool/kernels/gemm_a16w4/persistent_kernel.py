@@ -17,14 +17,15 @@ from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 from kernelpool.kernels.gemm_a16w4 import persistent_fp16 as fp16
 from kernelpool.kernels.gemm_a16w4 import persistent_ring as stages
 from kernelpool.kernels.gemm_a16w4 import persistent_sums as sums
+from kernelpool.kernels.gemm_a16w4.hopper_codes import look_up_tables
 from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
-from kernelpool.kernels.gemm_a16w4.persistent_loop import summed
+from kernelpool.kernels.gemm_a16w4.persistent_loop import Reader, summed
 from kernelpool.kernels.gemm_a16w4.persistent_ring import W_BYTES, X_BYTES, Geometry
 from kernelpool.kernels.gemm_a16w4.persistent_split import own_share
 
 _X_MAP, _W_MAP, _OUT_MAP = map(gl.constexpr, range(3))
 _WORDS = gl.constexpr(CHUNK // 8)  # of a row of w in a step
-_AHEAD = gl.constexpr(8)  # steps of w that are asked into L2 before the wait
+_AHEAD = gl.constexpr(8)  # steps that are asked into L2 before the wait
 _FIRST_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0 up
 
 
@@ -67,6 +68,8 @@ def persistent_mxfp4(
     if ptx.warp() == 1:
         for index in gl.static_range(3):
             ptx.prefetch_map(_tensor_map(index))
+    if G.split > 1 and ptx.is_first_thread():
+        ptx.init_barrier(ring.full(G.stages), 1)  # for `own_share`
     schedule.init_barriers(G)
     gl.warp_specialize(
         [
@@ -108,7 +111,8 @@ def _place(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def _leave(G: gl.constexpr) -> None:
     """Were a consumer to return to Triton's loop over partitions, ptxas would serialise each wgmma."""
-    schedule.leave(G)
+    if G.share_x > 1:
+        schedule.leave(G)
     ptx.run("exit;", "=r", ())
 
 
@@ -120,13 +124,28 @@ def _produce(sizes: Sizes, G: gl.constexpr) -> None:
     if role == 0:
         _load_tiles(sizes, G)
     elif role == 1:
-        x_row, w_row = _place(schedule.tiles(sizes, G)[0], sizes, G)
-        if x_row == 0:
-            first_step, last_step = schedule.steps(sizes, G)
-            for step in range(first_step, gl.minimum(first_step + _AHEAD, last_step), 2):
-                ptx.prefetch_box(_tensor_map(_W_MAP), 0, w_row, step * _WORDS)
+        _prefetch(sizes, G)
     schedule.await_partials(G)
     _leave(G)
+
+
+@gluon.jit
+def _prefetch(sizes: Sizes, G: gl.constexpr) -> None:
+    """Of the blocks that share rows, one asks for those of w, and each for one step of those of x."""
+    x_row, w_row = _place(schedule.tiles(sizes, G)[0], sizes, G)
+    first_step, last_step = schedule.steps(sizes, G)
+    last_step, own_step = gl.minimum(first_step + _AHEAD, last_step), first_step + w_row // (G.bn * G.share_x)
+    if own_step < last_step:
+        ptx.prefetch_box(_tensor_map(_X_MAP), 0, x_row + _own_row(G), own_step * CHUNK)
+    if x_row == 0:
+        for step in range(first_step, last_step, 2):
+            ptx.prefetch_box(_tensor_map(_W_MAP), 0, w_row, step * _WORDS)
+
+
+@gluon.jit
+def _own_row(G: gl.constexpr) -> gl.tensor:
+    """Where this block's share of a tile of x starts."""
+    return schedule.mate(G) * (G.bm // G.share_x)
 
 
 @gluon.jit
@@ -134,24 +153,26 @@ def _load_tiles(sizes: Sizes, G: gl.constexpr) -> None:
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
     first_step, last_step = schedule.steps(sizes, G)
     cursor, zero = ring.start(True), gl.to_tensor(0)
-    own_row = schedule.mate(G) * (G.bm // G.share_x)
+    own_row = _own_row(G)
     for tile in range(first_tile, last_tile, stride):
         x_row, w_row = _place(tile, sizes, G)
         gdc_wait()
         gdc_launch_dependents()
-        for step in range(first_step, last_step):
-            stage = ring.await_room(cursor)
-            full = ring.full(stage)
-            if (step - first_step) & 1 == 0:
-                ptx.expect(full, G.stage_bytes)
-                of_w = step * _WORDS, w_row, zero
-                ptx.load_box(stages.w_tile(stage, G), _tensor_map(_W_MAP), of_w, False, full, zero, 1)
-            else:
-                ptx.expect(full, G.bm * X_BYTES)
-            of_x = step * CHUNK, x_row + own_row, zero
-            to = stages.x_tile(stage, G) + own_row * X_BYTES
-            ptx.load_box(to, _tensor_map(_X_MAP), of_x, False, full, zero, G.share_x)
-            cursor = ring.advance(cursor, G.stages)
+        for step in range(first_step, last_step, 2):
+            slot, parity = cursor
+            for half in gl.static_range(2):
+                full = ring.full(ring.await_room((2 * slot + half, parity)))
+                if half == 0 or step + 1 < last_step:
+                    ptx.expect(full, G.bm * X_BYTES + (0 if half else G.bn * W_BYTES))
+                    if half == 0:
+                        of_w = step * _WORDS, w_row, zero
+                        ptx.load_box(stages.w_tile(slot, G), _tensor_map(_W_MAP), of_w, False, full, zero, 1)
+                    of_x = (step + half) * CHUNK, x_row + own_row, zero
+                    to = stages.x_tile(slot, half, G) + own_row * X_BYTES
+                    ptx.load_box(to, _tensor_map(_X_MAP), of_x, False, full, zero, G.share_x)
+                else:
+                    ptx.expect(full, 0)
+            cursor = ring.advance(cursor, G.stages // 2)
 
 
 @gluon.jit
@@ -166,10 +187,8 @@ def _consume(
     cursor = ring.start(False)
     warp = 4 * FIRST + (ptx.warp() & (gl.num_warps() - 1))
     consumer, warp_row = warp >> 2, 16 * warp
-    offset, buffer = (
-        weights.word_offset(warp_row.to(gl.uint32), W_BYTES, G.repair),
-        stages.buffer(consumer, G),
-    )
+    reader = Reader(weights.word_offset(warp_row.to(gl.uint32), W_BYTES, G.repair), look_up_tables(G.fp16))
+    buffer = stages.buffer(consumer, G)
     x_row, w_row = _place(first_tile, sizes, G)
     rows = weights.scale_rows(first_scales, vectors.scale_stride, w_row + warp_row, sizes.n)
     prefetch(rows[0], x_row == 0)
@@ -179,13 +198,13 @@ def _consume(
     for tile in range(first_tile, last_tile, stride):
         corner = w_row + ring.PIECE_ROWS * consumer, x_row + schedule.part(G) * (G.bm // G.split)
         bias = _load_bias(vectors, w_row + warp_row, sizes.n)
-        total, cursor = summed(cursor, offset, rows, scales, groups, G)
+        total, cursor = summed(cursor, reader, rows, scales, groups, G)
         # The last products hide finding the next tile, and the epilogue hides loading its first scales.
         x_row, w_row = _place(gl.minimum(tile + stride, last_tile - 1), sizes, G)
         rows = weights.scale_rows(first_scales, vectors.scale_stride, w_row + warp_row, sizes.n)
         scales = weights.load_scales(rows, 0, groups)
         values = sums.settled(total.sums)
-        stages.release_previous(cursor, True, G)
+        stages.release_last(cursor, last_step - first_step, G)
         if G.fp16:
             values = sums.scaled(values, fp16.values_of(total.units))
         if G.split > 1:

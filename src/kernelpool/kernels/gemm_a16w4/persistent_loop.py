@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from kernelpool.kernels.common import mxfp4_ptx
-from kernelpool.kernels.common.hopper import ring
+from kernelpool.kernels.common.hopper import ptx, ring
+from kernelpool.kernels.gemm_a16w4 import hopper_codes as codes
 from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 from kernelpool.kernels.gemm_a16w4 import persistent_fp16 as fp16
 from kernelpool.kernels.gemm_a16w4 import persistent_ring as stages
@@ -23,112 +23,122 @@ class Total(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """The scales of four groups, in a thread's two rows."""
+    """The scales of a slot's four groups, in a thread's two rows."""
 
     pairs: Any  # for each group
-    units: Any  # with fp16, what the sums must be in for one group: that of this lane of the quad
+    is_unusual: Any  # in any lane of the warp
+    rest: Any  # for the group of this lane of the quad: its exponents, or with fp16, its units
 
 
 class Reader(NamedTuple):
-    cursor: Any
+    """What a thread works out once."""
+
     offset: Any  # see `weights.word_offset`
-    w_stage: Any  # where the weights of the cursor's stage are
-    group: Any  # the first of the cursor's stage, loaded already
+    tables: Any
+
+
+class Step(NamedTuple):
+    """Half of a slot, and its neighbours."""
+
+    slot: Any
+    previous_slot: Any
+    has_previous: Any
+    following: Any  # a cursor
+    has_following: Any
 
 
 @gluon.jit
 def summed(
-    cursor: gl.tuple, offset: gl.tensor, rows: gl.tuple, scales: gl.tuple, groups: gl.tensor, G: gl.constexpr
+    cursor: gl.tuple, reader: Reader, rows: gl.tuple, scales: gl.tuple, groups: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
     """A tile's Total and the next cursor, given its `rows` of scales and the first `scales` from them.
 
-    The last products are left running, and their stage is not released.
+    The last products are left running, until `stages.release_last`.
     """
-    total, steps = Total(sums.zeros(G.bm), fp16.usual_units()), (groups + 1) // 2
+    total, was_unusual = Total(sums.zeros(G.bm), fp16.usual_units()), gl.to_tensor(False)
     factors, scales = _factors(scales, G), weights.load_scales(rows, 4, groups)
-    reader = Reader(cursor, offset, cursor[0], _load_group(ring.await_loads(cursor), offset, 0, G))
-    # There is always a step. Given a loop that might not run at all, ptxas would serialise each wgmma.
-    step, has_step = gl.to_tensor(0), gl.to_tensor(True)
-    while has_step:
-        has_step, current = step + 1 < steps, factors
-        # Units seldom change, so the warp asks only once for the four groups.
-        converts = weights.in_any_lane(current.units ^ total.units) if G.fp16 else False
-        total, reader = _step(total, reader, current, converts, step > 0, has_step, 0, G)
-        if has_step:
-            has_step = step + 2 < steps
-            factors, scales = _factors(scales, G), weights.load_scales(rows, 2 * step + 8, groups)
-            total, reader = _step(total, reader, current, converts, True, has_step, 2, G)
-        step += 2
-    return total, reader.cursor
+    ptx.wait(stages.full(cursor[0], 0), cursor[1])
+    group = _load_group(cursor[0], reader, 0, G)
+    previous_slot = gl.to_tensor(0)  # were it `cursor[0]`, Triton would not see that the loop changes it
+    # There is always a slot. Given a loop that might not run at all, ptxas would serialise each wgmma.
+    done, has_slot = gl.to_tensor(0), gl.to_tensor(True)
+    while has_slot:
+        slot, has_slot, current = cursor[0], done + 4 < groups, factors
+        if G.fp16:  # the sums may have to return to the usual units
+            current = Factors(factors.pairs, factors.is_unusual | was_unusual, factors.rest)
+            was_unusual = factors.is_unusual
+        total, group = _step(
+            total, group, Step(slot, previous_slot, done > 0, cursor, True), reader, current, 0, G
+        )
+        cursor, previous_slot = ring.advance(cursor, G.stages // 2), slot
+        if done + 2 < groups:
+            factors, scales = _factors(scales, G), weights.load_scales(rows, done + 8, groups)
+            total, group = _step(
+                total, group, Step(slot, slot, True, cursor, has_slot), reader, current, 1, G
+            )
+        done += 4
+    return total, cursor
 
 
 @gluon.jit
 def _step(
     total: Total,
+    first: gl.tuple,
+    step: Step,
     reader: Reader,
     factors: Factors,
-    converts: gl.tensor,
-    has_previous: gl.tensor,
-    has_next: gl.tensor,
-    INDEX: gl.constexpr,
+    HALF: gl.constexpr,
     G: gl.constexpr,
 ) -> gl.tuple:
-    """A stage's two groups, which are the INDEX-th of four and the next."""
-    x, following = stages.x_tile(reader.cursor[0], G), ring.advance(reader.cursor, G.stages)
-    second = _load_group(reader.w_stage, reader.offset, INDEX + 1, G)
-    is_ready = stages.has_landed(following) | (has_next == 0)
-    total = _multiply(total, reader.group, x, factors, converts, INDEX, G)
-    stages.release_previous(reader.cursor, has_previous, G)
-    stages.await_unless(is_ready, following)
-    w_stage = reader.w_stage if INDEX == 0 else following[0]
-    reader = Reader(
-        following, reader.offset, w_stage, _load_group(w_stage, reader.offset, (INDEX + 2) % 4, G)
-    )
-    return _multiply(total, second, x + stages.X_BYTES // 2, factors, converts, INDEX + 1, G), reader
+    """Multiply its two groups, the first of which is loaded already, and load the one after them."""
+    second = _load_group(step.slot, reader, 2 * HALF + 1, G)
+    slot, parity = step.following
+    is_ready = stages.has_landed(stages.full(slot, 1 - HALF), parity) | (step.has_following == 0)
+    total = _multiply(total, first, reader, step.slot, factors, 2 * HALF, G)
+    stages.release(step.previous_slot, 1 - HALF, step.has_previous, G)
+    stages.await_unless(is_ready, stages.full(slot, 1 - HALF), parity)
+    third = _load_group(slot, reader, 2 - 2 * HALF, G)
+    return _multiply(total, second, reader, step.slot, factors, 2 * HALF + 1, G), third
 
 
 @gluon.jit
-def _load_group(stage: gl.tensor, offset: gl.tensor, INDEX: gl.constexpr, G: gl.constexpr) -> gl.tuple:
-    return weights.load_group(stages.w_tile(stage, G), offset, INDEX, stages.W_BYTES, G.repair)
+def _load_group(slot: gl.tensor, reader: Reader, INDEX: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+    return weights.load_group(stages.w_tile(slot, G), reader.offset, INDEX, stages.W_BYTES, G.repair)
 
 
 @gluon.jit
 def _factors(scales: gl.tuple, G: gl.constexpr) -> Factors:
     if G.fp16:
-        pair, units = fp16.factors_and_units(scales)
+        pair, is_unusual, rest = fp16.factors_and_units(scales)
     else:
-        pair = mxfp4_ptx.factors_of(scales[0]) & 0xFFFF | mxfp4_ptx.factors_of(scales[1]) << 16
-        units = gl.to_tensor(0)
+        rest = codes.exponents_of(scales)
+        is_unusual = weights.in_any_lane(codes.unusual(rest, G.repair))
+        pair = codes.factors_of(rest, is_unusual, G.repair)
     pairs: gl.tuple = ()
     for lane in gl.static_range(4):
         pairs += (weights.of_quad(pair, lane),)
-    return Factors(pairs, units)
+    return Factors(pairs, is_unusual, rest)
 
 
 @gluon.jit
 def _multiply(
     total: Total,
     group: gl.tuple,
-    x: gl.tensor,
+    reader: Reader,
+    slot: gl.tensor,
     factors: Factors,
-    converts: gl.tensor,
     INDEX: gl.constexpr,
     G: gl.constexpr,
 ) -> Total:
     running, units = total
-    if G.fp16 and converts:
-        running, units = fp16.in_units(running, units, weights.of_quad(factors.units, INDEX))
-    words = weights.words_of(group, G.repair)
-    upper, lower = weights.halves(factors.pairs[INDEX])
-    running = sums.multiply(running, _decode(words[0], upper, G), _decode(words[1], lower, G), x, G.fp16)
-    sums.await_all_but_last()
-    return Total(running, units)
-
-
-@gluon.jit
-def _decode(word: gl.tensor, factor: gl.tensor, G: gl.constexpr) -> gl.tuple:
-    codes = mxfp4_ptx.spread(word, G.fp16)
-    pairs: gl.tuple = ()
-    for index in gl.static_range(4):
-        pairs += (mxfp4_ptx.times(mxfp4_ptx.lift(codes[index], G.fp16), factor, G.fp16),)
-    return pairs
+    pairs = codes.decoded(
+        weights.codes_of(group, G.repair), factors.pairs[INDEX], reader.tables, G.repair, G.fp16
+    )
+    if factors.is_unusual:
+        rest = weights.of_quad(factors.rest, INDEX)
+        if G.fp16:
+            running, units = fp16.in_units(running, units, rest)
+        else:
+            pairs = codes.multiplied_again(pairs, rest)
+    x = stages.x_operand(slot, INDEX, G)
+    return Total(sums.multiply(running, pairs, x, G.fp16), units)

@@ -1,6 +1,7 @@
-"""The shared memory of `persistent_kernel.py`: stages of one chunk of K, and then buffers for the output.
+"""The shared memory of `persistent_kernel.py`: slots of two chunks of K, and then buffers for the output.
 
-A narrow row costs TMA as much as a wide one, so every second stage of a tile has w for the next stage too.
+Each half of a slot is a stage of `ring`, with a chunk of x. A narrow row costs TMA as much as a wide one,
+so the first has w for both. After an odd number of chunks, a tile's last stage is passed on empty.
 All this lies just below the barriers of `ring`, and Triton sees none of its use.
 """
 
@@ -31,7 +32,6 @@ class Geometry:
     buffers: int  # as in `schedule`: with none, each cluster has only one tile
     consumers: int
     stages: int
-    stage_bytes: int
     arena_bytes: int
     consumer_registers: int
     producer_registers: int
@@ -42,42 +42,72 @@ class Geometry:
     block_scales: int = 0
 
 
-@gluon.jit
-def x_tile(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return ((ring.full(0) - G.arena_bytes) & -ALIGNMENT) + stage * G.stage_bytes
+@gluon.constexpr_function
+def slot_bytes(bm: int, bn: int) -> int:
+    return int(2 * X_BYTES.value * bm + W_BYTES.value * bn)
 
 
 @gluon.jit
-def w_tile(stage: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return x_tile(stage, G) + G.bm * X_BYTES
+def start(G: gl.constexpr) -> gl.tensor:
+    return (ring.full(0) - G.arena_bytes) & -ALIGNMENT
+
+
+@gluon.jit
+def x_tile(slot: gl.tensor, HALF: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    return start(G) + slot * slot_bytes(G.bm, G.bn) + HALF * G.bm * X_BYTES
+
+
+@gluon.jit
+def w_tile(slot: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return x_tile(slot, 2, G)
+
+
+@gluon.jit
+def x_operand(slot: gl.tensor, GROUP: gl.constexpr, G: gl.constexpr) -> gl.tensor:
+    """The low word of a wgmma descriptor, for one of the slot's four groups. It counts 16 bytes as one."""
+    within: gl.constexpr = GROUP // 2 * G.bm * X_BYTES + GROUP % 2 * X_BYTES // 2
+    return (start(G) >> 4 & 0x3FFF | 1 << 16) + slot * (slot_bytes(G.bm, G.bn) // 16) + within // 16
+
+
+@gluon.jit
+def full(slot: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    return ring.full(2 * slot + HALF)
 
 
 @gluon.jit
 def buffer(consumer: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    return x_tile(G.stages, G) + consumer * (2 * G.bm * ring.PIECE_ROWS)
+    return x_tile(G.stages // 2, 0, G) + consumer * (2 * G.bm * ring.PIECE_ROWS)
 
 
 @gluon.jit
-def has_landed(cursor: gl.tuple) -> gl.tensor:
+def has_landed(barrier: gl.tensor, parity: gl.tensor) -> gl.tensor:
     text: gl.constexpr = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
-    return gl.inline_asm_elementwise(text, "=b,r,r", (ring.full(cursor[0]), cursor[1]), gl.int1, False, 1)
+    return gl.inline_asm_elementwise(text, "=b,r,r", (barrier, parity), gl.int1, False, 1)
 
 
 @gluon.jit
-def await_unless(is_ready: gl.tensor, cursor: gl.tuple) -> None:
+def await_unless(is_ready: gl.tensor, barrier: gl.tensor, parity: gl.tensor) -> None:
     """After an earlier `has_landed`, this spares the warp the round trip to the barrier."""
     text: gl.constexpr = """{ .reg .pred p; @$3 bra.uni done;
         again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2;
         @!p bra.uni again; done: }"""
-    ptx.run(text, "=r,r,r,b", (ring.full(cursor[0]), cursor[1], is_ready))
+    ptx.run(text, "=r,r,r,b", (barrier, parity, is_ready))
 
 
 @gluon.jit
-def release_previous(cursor: gl.tuple, is_due: gl.tensor, G: gl.constexpr) -> None:
+def release(slot: gl.tensor, HALF: gl.constexpr, is_due: gl.tensor, G: gl.constexpr) -> None:
     """`ptx.arrive_as_warp` under a predicate. A branch would keep ptxas from overlapping it with decoding."""
-    barrier, lane = ring.empty(ring.before(cursor, G.stages)), (thread() % 32).to(gl.int32)
+    barrier, lane = ring.empty(2 * slot + HALF), (thread() % 32).to(gl.int32)
     if G.share_x == 1:
         ptx.run("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", "=r,r,b", (barrier, (lane == 0) & is_due))
     else:
         remote = ptx.in_block(barrier, lane & 1)
         ptx.run("@$2 mbarrier.arrive.shared::cluster.b64 _, [$1];", "=r,r,b", (remote, (lane < 2) & is_due))
+
+
+@gluon.jit
+def release_last(cursor: gl.tuple, steps: gl.tensor, G: gl.constexpr) -> None:
+    """What a tile of so many steps still holds, once its products are done."""
+    slot = ring.before(cursor, G.stages // 2)
+    release(slot, 0, steps & 1 == 1, G)
+    release(slot, 1, True, G)

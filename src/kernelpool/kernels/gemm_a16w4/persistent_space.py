@@ -64,12 +64,12 @@ def _score(t: Tiling, problem: Mxfp4Gemm, operands: Operands, target: Target) ->
     blocks = cdiv(m, t.bm) * cdiv(n, t.bn) * t.split
     turns = cdiv(blocks, max(target.cus - IDLE_SMS[t.split], t.split))
     occupied = blocks / turns / target.cus
-    multiplying, loading = t.bm * t.bn * 1.78e-5, t.bm * occupied * 1.02e-3
-    decoding = t.bn * (2.03e-3 + 5.2e-4 * repairs(t, operands) + 3.8e-4 * (operands.x == "fp16"))
+    multiplying, loading = t.bm * t.bn * 1.54e-5, t.bm * occupied * 1.48e-3
+    decoding = t.bn * (1.43e-3 + 5.98e-4 * repairs(t, operands) + 3.24e-4 * (operands.x == "fp16"))
     # With fewer SMs at work, the chip keeps a higher clock.
-    step = (multiplying**3 + decoding**3 + loading**3) ** (1 / 3) * (0.91 + 0.09 * occupied)
+    step = (multiplying**3 + decoding**3 + loading**3) ** (1 / 3) * (0.932 + 0.14 * occupied)
     missing_rows = max(t.bm - m, 0) * (operands.x != MXFP4)
     step = max(step, 4e-3 * missing_rows)
-    storing = t.bm * t.bn * (4.2e-5 + 1.94e-4 * (1 - 1 / t.split)) + 0.4 * (t.split > 1)
-    arranging = 1.36 + 6.7e-7 * m * problem.k if operands.x == MXFP4 else 0
-    return float(2.5 + turns * (cdiv(problem.k, 64 * t.split) * step + storing) + arranging)
+    storing = t.bm * t.bn * (3.57e-5 + 1.65e-4 * (1 - 1 / t.split)) + 0.176 * (t.split > 1)
+    arranging = 0.725 + 8.4e-7 * m * problem.k if operands.x == MXFP4 else 0
+    return float(3.16 + turns * (cdiv(problem.k, 64 * t.split) * step + storing) + arranging)

@@ -3,35 +3,57 @@
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from kernelpool.kernels.common.hopper import ptx, schedule
-from kernelpool.kernels.gemm_a16w4.persistent_ring import x_tile
+from kernelpool.kernels.common.hopper import ptx, ring, schedule
+from kernelpool.kernels.gemm_a16w4 import persistent_ring as stages
 
-_WRITE = gl.constexpr("st.shared.v4.f32 [$1], {$2, $3, $4, $5};")
-_READ = gl.constexpr("ld.shared::cluster.v4.f32 {$0, $1, $2, $3}, [$4];")
+_SEND = gl.constexpr(
+    "@$7 st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$1], {$2, $3, $4, $5}, [$6];"
+)
+_READ = gl.constexpr("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];")
 
 
 @gluon.jit
 def own_share(sums: gl.tuple, thread: gl.tensor, G: gl.constexpr) -> gl.tuple:
     """The totals of this block's part of the tile's rows of x. `thread` counts among the consumers.
 
-    Each thread leaves its sums where the ring was, and meets only its counterparts in the other blocks.
+    Each thread sends the other parts to its counterparts, into where their rings were. A block awaits all
+    that is sent to it, so none ends too soon.
     """
     PITCH: gl.constexpr = 4 * 128 * G.consumers  # for each of a thread's values
     SHARE: gl.constexpr = len(sums) // G.split
-    start = x_tile(0, G) + 16 * thread
-    ptx.sync_threads(128 * G.consumers)
-    for first in gl.static_range(0, len(sums), 4):
-        ptx.run(_WRITE, "=r,r,f,f,f,f", (start + first * PITCH,) + sums[first : first + 4])  # noqa: RUF005
-    schedule.await_partials(G, PUBLISH=True)
-    start += schedule.part(G) * (SHARE * PITCH)
+    own, start, landed = schedule.part(G), stages.start(G) + 16 * thread, ring.full(G.stages)
+    if thread < 32:
+        ptx.expect(landed, (G.split - 1) * SHARE * PITCH)
+    schedule.await_partials(G)
+    for part in gl.static_range(G.split):
+        to = ptx.in_block(start, part) + (own - (own > part).to(gl.int32)) * (SHARE * PITCH)
+        signal = ptx.in_block(landed, part), own != part
+        for first in gl.static_range(0, SHARE, 4):
+            values = sums[part * SHARE + first : part * SHARE + first + 4]
+            ptx.run(_SEND, "=r,r,f,f,f,f,r,b", (to + first * PITCH,) + values + signal)  # noqa: RUF005
+    kept = _part_of(sums, own, G.split)
+    ptx.wait(landed, 0)
     totals: gl.tuple = ()
     for first in gl.static_range(0, SHARE, 4):
-        a, b, c, d = _read(ptx.in_block(start, 0) + first * PITCH)
-        for part in gl.static_range(1, G.split):
-            more = _read(ptx.in_block(start, part) + first * PITCH)
+        a, b, c, d = kept[first : first + 4]
+        for other in gl.static_range(G.split - 1):
+            more = _read(start + (other * SHARE + first) * PITCH)
             a, b, c, d = a + more[0], b + more[1], c + more[2], d + more[3]
         totals += (a, b, c, d)
     return totals
+
+
+@gluon.jit
+def _part_of(sums: gl.tuple, part: gl.tensor, PARTS: gl.constexpr) -> gl.tuple:
+    """Registers cannot be indexed at run time."""
+    SHARE: gl.constexpr = len(sums) // PARTS
+    chosen: gl.tuple = ()
+    for index in gl.static_range(SHARE):
+        value = sums[index]
+        for other in gl.static_range(1, PARTS):
+            value = gl.where(part == other, sums[other * SHARE + index], value)
+        chosen += (value,)
+    return chosen
 
 
 @gluon.jit

@@ -10,8 +10,8 @@ from triton.experimental import gluon
 from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.gemm_a16w4.hopper_weights import thread
 
-# A wgmma descriptor without its address: rows of 128 bytes, swizzled, with 1024 bytes to each eight.
-_DESCRIPTOR = gl.constexpr(1 << 62 | 64 << 32 | 1 << 16)
+# The high word of a wgmma descriptor: rows of 128 bytes, swizzled, with 1024 bytes to each eight.
+_SWIZZLED = gl.constexpr(1 << 30 | 64)
 _STORE_BOX = gl.constexpr(
     "@$5 cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, 0}], [$4];"
 )
@@ -29,11 +29,11 @@ def _multiply_text(count: int, is_fp16: bool) -> str:
 
     kind = "f16" if is_fp16 else "bf16"
     product = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} {registers(0, count)}"
-    products = [
-        f"{product}, {registers(2 * count + 4 * half, 4)}, ${2 * count + 8 + half}, 1, 1, 1, 0;"
-        for half in range(2)
-    ]
-    return " ".join(["wgmma.fence.sync.aligned;", *products, "wgmma.commit_group.sync.aligned;"])
+    lines = ["{ .reg .b32 low; .reg .b64 x;", "wgmma.fence.sync.aligned;"]
+    for half in range(2):
+        lines += [f"add.s32 low, ${2 * count + 8}, {2 * half}; mov.b64 x, {{low, {_SWIZZLED.value}}};"]
+        lines += [f"{product}, {registers(2 * count + 4 * half, 4)}, x, 1, 1, 1, 0;"]
+    return " ".join([*lines, "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1; }"])
 
 
 @gluon.jit
@@ -42,21 +42,12 @@ def zeros(ROWS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def multiply(sums: gl.tuple, upper: gl.tuple, lower: gl.tuple, x: gl.tensor, FP16: gl.constexpr) -> gl.tuple:
-    """Start to add a group's products: four pairs of weights from each row, and x in shared memory."""
-    descriptor = (x.to(gl.uint32) >> 4 & 0x3FFF).to(gl.int64) | _DESCRIPTOR
-    args = sums
-    for pair in gl.static_range(4):
-        args += (upper[pair], lower[pair])
+def multiply(sums: gl.tuple, pairs: gl.tuple, x: gl.tensor, FP16: gl.constexpr) -> gl.tuple:
+    """Start to add a group's products, and wait for those of the group before."""
     text: gl.constexpr = _multiply_text(len(sums), FP16)
-    constraints: gl.constexpr = _in_place(len(sums), "rrrrrrrrll")
-    args += (descriptor, descriptor + 2)
+    constraints: gl.constexpr = _in_place(len(sums), "rrrrrrrrr")
+    args = sums + pairs + (x,)
     return gl.inline_asm_elementwise(text, constraints, args, (gl.float32,) * len(sums), False, 1)
-
-
-@gluon.jit
-def await_all_but_last() -> None:
-    ptx.run("wgmma.wait_group.sync.aligned 1;", "=r", ())
 
 
 @gluon.jit

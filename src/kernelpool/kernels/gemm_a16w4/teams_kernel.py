@@ -20,6 +20,7 @@ from triton.language import debug_barrier, swizzle2d
 from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.hopper import ptx, ring
+from kernelpool.kernels.gemm_a16w4 import hopper_codes as codes
 from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 from kernelpool.kernels.gemm_a16w4 import teams_ring as stages
 from kernelpool.kernels.gemm_a16w4.early import prefetch_rows
@@ -27,7 +28,6 @@ from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
 from kernelpool.kernels.gemm_a16w4.teams_epilogue import finish
 
 _BAND = gl.constexpr(16)  # tiles along M that run together, and meet in L2
-_LIFT = gl.constexpr(126)
 
 
 @dataclass(frozen=True)
@@ -63,19 +63,19 @@ def _load_scales(rows: gl.tuple, step: gl.tensor, groups: gl.tensor, G: gl.const
 
 
 @gluon.jit
-def _lifted(scales: gl.tuple) -> gl.tuple:
-    """Each two rows' scales times 2^126, as a pair of bf16; and whether any of the warp's overflows so."""
-    factors: gl.tuple = ()
-    carries = gl.to_tensor(0)
+def _exponents(scales: gl.tuple, REPAIR: gl.constexpr) -> gl.tuple:
+    """Those of each two rows, and whether any of the warp's is unusual."""
+    exponents: gl.tuple = ()
+    unusual = gl.to_tensor(0)
     for index in gl.static_range(0, len(scales), 2):
-        factors += ((scales[index] + scales[index + 1] * 65536) * 128 + _LIFT * 0x00800080,)
-        carries |= factors[index // 2] + 0x00800080
-    return factors, weights.in_any_lane(carries & -0x7FFF8000)
+        exponents += (codes.exponents_of(scales[index : index + 2]),)
+        unusual |= codes.unusual(exponents[index // 2], REPAIR)
+    return exponents, weights.in_any_lane(unusual)
 
 
 @gluon.jit
 def _as_tile(own: gl.tuple) -> gl.tensor:
-    """Four of each thread's values, in the order of `load_words`, as a [rows, 8] tile of words."""
+    """Four of each thread's values, for the two rows of each of two groups, as a [rows, 8] tile of words."""
     WARPS: gl.constexpr = gl.num_warps()
     zeros = gl.zeros(
         [WARPS, 8, 4], gl.int32, gl.BlockedLayout([1, 1, 1], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0])
@@ -86,20 +86,28 @@ def _as_tile(own: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _decode(
-    words: gl.tuple, factors: gl.tuple, overflows: gl.tensor, INDEX: gl.constexpr, MMA: gl.constexpr
+    groups: gl.tuple,
+    exponents: gl.tensor,
+    is_unusual: gl.tensor,
+    tables: gl.tuple,
+    LANE: gl.constexpr,
+    REPAIR: gl.constexpr,
 ) -> gl.tensor:
-    """A chunk as wgmma's left operand. Scales above 2 are rare, and take the longer way."""
-    first = weights.of_quad(factors[INDEX // 2], INDEX % 2 * 2)
-    second = weights.of_quad(factors[INDEX // 2], INDEX % 2 * 2 + 1)
-    if overflows:
-        exponents = (_as_tile((first >> 7, first >> 23, second >> 7, second >> 23)) & 511) - _LIFT
-        pairs = mxfp4_ptx.scaled_pairs(_as_tile(words), mxfp4_ptx.factors_of(exponents))
+    """A chunk as bf16 [rows, CHUNK]. The quad has its groups' exponents in LANE and the next."""
+    own = weights.of_quad(exponents, LANE), weights.of_quad(exponents, LANE + 1)
+    # Decoding in both arms keeps ptxas from putting it among the products before, which it would delay.
+    if is_unusual:
+        ones = codes.factors_of(exponents, True, REPAIR)
+        first = codes.multiplied_again(codes.decoded(groups[0], ones, tables, REPAIR, False), own[0])
+        second = codes.multiplied_again(codes.decoded(groups[1], ones, tables, REPAIR, False), own[1])
     else:
-        pairs = mxfp4_ptx.scaled_pairs(
-            _as_tile(words), _as_tile(weights.halves(first) + weights.halves(second)), True
-        )
-    values = mxfp4_ptx.values_of(pairs, True).reshape([16 * gl.num_warps(), CHUNK])
-    return gl.convert_layout(values, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+        first = codes.decoded(groups[0], codes.factors_of(own[0], False, REPAIR), tables, REPAIR, False)
+        second = codes.decoded(groups[1], codes.factors_of(own[1], False, REPAIR), tables, REPAIR, False)
+    tiles: gl.tuple = ()
+    for index in gl.static_range(0, 8, 2):
+        tiles += (_as_tile(first[index : index + 2] + second[index : index + 2]),)
+    pairs = gl.join(gl.join(tiles[0], tiles[2]), gl.join(tiles[1], tiles[3]))
+    return mxfp4_ptx.values_of(pairs, True).reshape([16 * gl.num_warps(), CHUNK])
 
 
 @gluon.jit
@@ -157,6 +165,7 @@ def hopper_mxfp4(
     warp_row = warp % (G.bn // 16) * 16
     scale_rows = weights.scale_rows(w_scale, w_scale_stride0, w_row + warp_row.to(gl.int32), n)
     offset, step = weights.word_offset(warp_row, G.bk // 2, G.repair), first * G.parts + team
+    tables = codes.look_up_tables(False)
     if G.share > 1:
         ptx.sync_cluster()
     else:
@@ -172,18 +181,19 @@ def hopper_mxfp4(
     # There is always a round. Given a loop that might not run at all, ptxas would serialise each wgmma.
     done, has_round = gl.to_tensor(0), gl.to_tensor(True)
     while has_round:
-        factors, overflows = _lifted(scales)
+        exponents, is_unusual = _exponents(scales, G.repair)
         scales = _load_scales(scale_rows, step + G.parts, groups, G)
         # A stage that no later step needs is not released, so that no block signals one that has ended.
         refills = (done > 0) & (done + (G.stages - 1) < rounds)
         spent = gl.where(stage < G.parts, stage + (G.stages - 1) * G.parts, stage - G.parts)
         ptx.wait(ring.full(stage), parity)
-        words = weights.load_words(stages.w_tile(stage, G), offset, 0, G.bk // 2, G.repair)
+        words = weights.load_codes(stages.w_tile(stage, G), offset, 0, G.bk // 2, G.repair)
         for chunk in gl.static_range(CHUNKS):
             current = words
             if chunk + 1 < CHUNKS:
-                words = weights.load_words(stages.w_tile(stage, G), offset, chunk + 1, G.bk // 2, G.repair)
-            left = _decode(current, factors, overflows, chunk, MMA)
+                words = weights.load_codes(stages.w_tile(stage, G), offset, chunk + 1, G.bk // 2, G.repair)
+            left = _decode(current, exponents[chunk // 2], is_unusual, tables, chunk % 2 * 2, G.repair)
+            left = gl.convert_layout(left, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
             right = x_tiles.index(stage * CHUNKS + chunk).permute((1, 0))
             running = warpgroup_mma(left, right, running, is_async=True)
             running = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(running,)))

@@ -36,9 +36,7 @@ class Tiling:
     share: int = 1  # blocks of a cluster that load one tile of x between them
     early: int = 0  # the bytes of each row of w that are asked into L2 before the wait
     aligned: int = 1  # x and out are
-    repair: int = (
-        0  # plain weights are paired up as they are decoded, which spares the launch that reorders x
-    )
+    repair: int = 0  # plain weights are decoded in the order of x, which spares the launch that reorders it
 
 
 def planes_of(operands: Operands) -> int:
@@ -88,20 +86,22 @@ def _score(t: Tiling, problem: Mxfp4Gemm, operands: Operands, target: Target) ->
     # Clusters of four leave some SMs of each GPC unused.
     turns = cdiv(blocks, target.cus if t.share < 4 else cdiv(10 * target.cus, 11))
     # Started early, behind the launch that arranges x, two blocks may land on an SM that has room.
-    crowding = turns + 0.42 * (turns < t.resident and not in_place)
+    crowding = turns + 0.412 * (turns < t.resident and not in_place)
     chunks = cdiv(cdiv(problem.k, t.bk * t.parts), t.split) * t.bk * t.parts // 64
-    multiplying, decoding = t.bn * t.bm * 1.72e-5, t.bn * (1.19e-3 + 6e-4 * t.repair)
-    waiting = (0.139 + 0.063 * t.repair + 5.2e-4 * t.bm) / (t.parts * min(crowding, t.resident))
+    multiplying, decoding = t.bn * t.bm * 1.64e-5, t.bn * (1.23e-3 + 3.28e-4 * t.repair)
+    waiting = (0.079 + 0.079 * t.repair + 1.07e-3 * t.bm) / (t.parts * min(crowding, t.resident))
     missing_rows = min(t.bm - rows, t.bm / t.share) if in_place and t.bm - rows > 8 else 0
-    loading = (5.5e-4 * t.bm / t.share + 1.3e-3 * t.bn) * blocks / turns / target.cus + 2.7e-3 * missing_rows
+    loading = (
+        8.08e-4 * t.bm / t.share + 1.37e-3 * t.bn
+    ) * blocks / turns / target.cus + 2.18e-3 * missing_rows
     busy = crowding * chunks * _soft_max(_soft_max(multiplying, decoding, waiting, power=3), loading)
     # Blocks that read the same x at once do not all find it in L2.
-    x_reads = in_place * min(0.7 + 0.3 * cdiv(problem.n, t.bn * t.share), 2)
-    streaming = (0.53 * problem.n + 2 * problem.m * x_reads) * problem.k / 3.14e6
-    summing = (t.split > 1) * (1.05 + 6.6e-5 * t.split * t.bm * t.bn * turns)
-    storing = cdiv(turns, t.resident) * (1.07 + 9.4e-5 * t.parts * t.bm * t.bn)
-    starting = 0.17 * t.parts + 0.31 * (t.share > 1) + 0.07 * (turns >= t.resident)
-    arranging = 0 if in_place else 0.86 + rows * problem.k * (0.69e-6 if operands.x == MXFP4 else 1.18e-6)
+    x_reads = in_place * min(1.01 + 0.192 * cdiv(problem.n, t.bn * t.share), 2)
+    streaming = (0.579 * problem.n + 2 * problem.m * x_reads) * problem.k / 3.15e6
+    summing = (t.split > 1) * (0.958 + 4.78e-5 * t.split * t.bm * t.bn * turns)
+    storing = cdiv(turns, t.resident) * (0.986 + 1.09e-4 * t.parts * t.bm * t.bn)
+    starting = 0.151 * t.parts + 0.169 * (t.share > 1) + 0.08 * (turns >= t.resident)
+    arranging = 0 if in_place else 0.635 + rows * problem.k * (9.31e-7 if operands.x == MXFP4 else 1.27e-6)
     return float(_soft_max(busy, streaming) + summing + storing + starting + arranging)
 
 
