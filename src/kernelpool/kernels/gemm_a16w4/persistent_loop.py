@@ -67,15 +67,13 @@ def summed(
         if G.fp16:  # the sums may have to return to the usual units
             current = Factors(factors.pairs, factors.is_unusual | was_unusual, factors.rest)
             was_unusual = factors.is_unusual
-        total, group = _step(
-            total, group, Step(slot, previous_slot, done > 0, cursor, True), reader, current, 0, G
-        )
+        first_half = Step(slot, previous_slot, done > 0, cursor, True)
+        total, group = _step(total, group, first_half, reader, current, 0, G)
         cursor, previous_slot = ring.advance(cursor, G.stages // 2), slot
         if done + 2 < groups:
             factors, scales = _factors(scales, G), weights.load_scales(rows, done + 8, groups)
-            total, group = _step(
-                total, group, Step(slot, slot, True, cursor, has_slot), reader, current, 1, G
-            )
+            second_half = Step(slot, slot, True, cursor, has_slot)
+            total, group = _step(total, group, second_half, reader, current, 1, G)
         done += 4
     return total, cursor
 
