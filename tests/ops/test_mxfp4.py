@@ -214,7 +214,8 @@ def test_each_family_on_every_code_and_scale(family, m, n):
 @pytest.mark.gpu
 @pytest.mark.parametrize("repair", [0, 1])
 def test_teams_decode_every_code_and_scale_either_way(repair):
-    with forced("hopper"), kp.force(f"a16w4.hopper:bm=32:bn=64:bk=128:stages=4:parts=4:repair={repair}"):
+    device_with("hopper")
+    with kp.force(f"a16w4.hopper:bm=32:bn=64:bk=128:stages=4:parts=4:repair={repair}"):
         w, w_scale, picks = every_code_and_scale("cuda", 32, LARGE[1])
         assert_same(kp.gemm_a16w4(picks.bfloat16(), w, w_scale), picks.double() @ decoded(w, w_scale).T)
 
@@ -239,6 +240,19 @@ def test_fp16_x_meets_scales_far_apart_within_a_row(family, m, n):
 def test_every_path_of_the_persistent_kernel_passes_the_gate(op, sizes, tiling):
     problem = parse_problem(op, sizes)
     Gate(problem, device_with("hopper")).check(persistent(problem, tiling))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("split", [3, 4])
+def test_the_parts_of_k_are_added_in_one_order_for_every_row(split):
+    """Overlapping tiles must agree bit for bit. Here two parts cancel, and would swallow any added before."""
+    torch.manual_seed(0)
+    w, w_scale = (tensor.repeat(1, split) for tensor in operand(328, 128, place="cuda"))
+    part = integers(1, 128, place="cuda")
+    x = torch.cat([part * 2**30, part * -(2**30), *[part] * (split - 2)], 1).repeat(300, 1)
+    device_with("hopper")
+    with kp.force(f"a16w4.hopper:persistent=1:bm=192:bn=128:split={split}"):
+        assert_same(kp.gemm_a16w4(x, w, w_scale), x.double() @ decoded(w, w_scale).T)
 
 
 @pytest.mark.gpu

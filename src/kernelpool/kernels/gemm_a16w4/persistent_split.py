@@ -31,28 +31,27 @@ def own_share(sums: gl.tuple, thread: gl.tensor, G: gl.constexpr) -> gl.tuple:
         for first in gl.static_range(0, SHARE, 4):
             values = sums[part * SHARE + first : part * SHARE + first + 4]
             ptx.run(_SEND, "=r,r,f,f,f,f,r,b", (to + first * PITCH,) + values + signal)  # noqa: RUF005
-    kept = _part_of(sums, own, G.split)
     ptx.wait(landed, 0)
+    # Every block adds in the order of K. Where tiles overlap, two blocks must store the same bits.
     totals: gl.tuple = ()
     for first in gl.static_range(0, SHARE, 4):
-        a, b, c, d = kept[first : first + 4]
-        for other in gl.static_range(G.split - 1):
-            more = _read(start + (other * SHARE + first) * PITCH)
-            a, b, c, d = a + more[0], b + more[1], c + more[2], d + more[3]
+        for part in gl.static_range(G.split):
+            place = gl.maximum(part - (own <= part).to(gl.int32), 0)
+            received, kept = _read(start + (place * SHARE + first) * PITCH), sums[part * SHARE + first :]
+            terms = _either(own == part, kept[:4], received)
+            if part == 0:
+                a, b, c, d = terms
+            else:
+                a, b, c, d = a + terms[0], b + terms[1], c + terms[2], d + terms[3]
         totals += (a, b, c, d)
     return totals
 
 
 @gluon.jit
-def _part_of(sums: gl.tuple, part: gl.tensor, PARTS: gl.constexpr) -> gl.tuple:
-    """Registers cannot be indexed at run time."""
-    SHARE: gl.constexpr = len(sums) // PARTS
+def _either(is_first: gl.tensor, first: gl.tuple, second: gl.tuple) -> gl.tuple:
     chosen: gl.tuple = ()
-    for index in gl.static_range(SHARE):
-        value = sums[index]
-        for other in gl.static_range(1, PARTS):
-            value = gl.where(part == other, sums[other * SHARE + index], value)
-        chosen += (value,)
+    for index in gl.static_range(len(first)):
+        chosen += (gl.where(is_first, first[index], second[index]),)
     return chosen
 
 
