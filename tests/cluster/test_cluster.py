@@ -53,8 +53,9 @@ def start(tmp_path, monkeypatch):
         yield start
 
 
-def kill_a_node_midway(cluster, tuner, targets=1):
-    while len({winner.target for winner in winners.everything()}) < targets:
+def kill_a_node_midway(cluster, tuner):
+    """It has one CPU. A target with two may by then have finished nothing, or everything."""
+    while not any(str(winner.target).endswith("/1") for winner in winners.everything()):
         assert tuner.poll() is None
         time.sleep(0.05)
     finished = winners.everything()
@@ -85,12 +86,12 @@ def test_a_lost_nodes_work_goes_to_another(start, capfd):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="two targets need two cores")
 def test_each_target_gets_each_problem_and_losing_one_keeps_what_was_finished(start, tmp_path):
     cluster, tuner = start(cpus=(2, 1), count=50)
-    finished = kill_a_node_midway(cluster, tuner, targets=2)
+    finished = kill_a_node_midway(cluster, tuner)
     rows = json.load(tuner.stdout)
     lost = [row for row in rows if row["status"] != "tuned"]
     assert (tuner.wait(), len({(row["target"], row["sizes"]) for row in rows})) == (1, 100)
     assert lost
     assert all(row["target"].endswith("/1") and "was lost" in row["status"] for row in lost)
     assert len(winners.everything()) == len(rows) - len(lost)
-    assert set(finished) < set(winners.everything())
+    assert set(finished) <= set(winners.everything())
     assert [path.parent.name for path in tmp_path.rglob("*.sqlite")] == ["head"]
