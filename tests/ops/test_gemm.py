@@ -202,6 +202,11 @@ UNALIGNED = [
 ]
 
 
+def test_one_vendor_kernel_races_where_cublaslt_is_not_called():
+    problem = Gemm(m=64, n=256, k=512, out="fp32", bias=True)
+    assert len(list(catalogue.members("vendor", problem, Target("sm_90", "H100", 132)))) == 1
+
+
 @pytest.mark.parametrize("problem", UNALIGNED, ids=str)
 def test_cublas_is_asked_for_fp32_where_it_would_round_partial_sums(problem):
     (kernel,) = catalogue.members("vendor", problem, Target("sm_90", "H100", 132))

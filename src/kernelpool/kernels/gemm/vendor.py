@@ -57,7 +57,7 @@ def space(problem: Gemm, target: Target) -> Iterator[Parameters]:
     is_narrow = target.vendor == "nvidia" and problem.out_dtype in ("bf16", "fp16")
     if is_narrow and is_unaligned:
         yield {"through_fp32": 1}
-    elif target.vendor == "nvidia" and problem.dtype in HALVES:
+    elif target.vendor == "nvidia" and problem.dtype in HALVES and (is_narrow or not problem.bias):
         # With more workspace, cuBLASLt splits K among more blocks. That pays on small, deep products.
         is_deep = problem.k >= 8192 and problem.n <= 2560 and problem.b * problem.m * problem.n <= 1_200_000
         for rank, workspace in itertools.product(range(_RACED_RANKS), (32, 1) if is_deep else (1, 32)):
