@@ -18,7 +18,7 @@ jobs:
           fetch-depth: 0  # the notes need every commit and tag
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - name: Make room for two copies of torch
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
       - name: Check the tag against the version

@@ -3,11 +3,10 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
-T = TypeVar("T")
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
@@ -40,7 +39,7 @@ def _cell(value: object) -> str:
     return f"{value:.2f}" if isinstance(value, float) else str(value)
 
 
-def progress(items: Iterable[T], total: int, doing: str) -> Iterable[T]:
+def progress[T](items: Iterable[T], total: int, doing: str) -> Iterable[T]:
     """A bar on standard error, where that is a terminal."""
     from rich.console import Console
     from rich.progress import track

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 
 from kernelpool.isa import elf
-from kernelpool.isa.errors import BinaryError, needing_extra
+from kernelpool.isa.errors import BinaryError
 
 MAGIC, COMPRESSED_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 MOST_BYTES = 1 << 30
@@ -66,8 +66,7 @@ def _entries(data: bytes) -> Iterator[tuple[str, bytes]]:
 def _inflate(data: bytes) -> bytes:
     if not data.startswith(COMPRESSED_MAGIC):
         return data
-    with needing_extra("isa"):
-        import zstandard
+    from compression import zstd  # a build of Python may lack it
 
     version, method = struct.unpack("<HH", elf.cut(data, 4, 4, "the bundle's header"))
     if version not in _COMPRESSED_HEADERS or method > 1:
@@ -78,11 +77,8 @@ def _inflate(data: bytes) -> bytes:
         raise BinaryError(f"the bundle holds {size} bytes, and the limit is {MOST_BYTES}")
     packed = data[8 + header.size :]
     try:
-        if method:
-            plain = zstandard.ZstdDecompressor().stream_reader(packed).read(size)
-        else:
-            plain = zlib.decompressobj().decompress(packed, size)
-    except (zlib.error, zstandard.ZstdError) as error:
+        plain = (zstd.ZstdDecompressor() if method else zlib.decompressobj()).decompress(packed, size)
+    except (zlib.error, zstd.ZstdError) as error:
         raise BinaryError(f"corrupt: the bundle does not decompress ({error})") from None
     if hashlib.md5(plain, usedforsecurity=False).digest()[:8] != digest:
         raise BinaryError("truncated or corrupt: the bundle does not match its checksum")

@@ -6,7 +6,7 @@ pyelftools only reads, and an edited code object must be written back byte for b
 import struct
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from kernelpool.isa.errors import BinaryError
 
@@ -125,7 +125,6 @@ LAYOUTS: dict[type, struct.Struct] = {
     DynamicEntry: struct.Struct("<qQ"),
     NoteHeader: struct.Struct("<III"),
 }
-Record = TypeVar("Record")
 
 
 def pack(*records: tuple[Any, ...]) -> bytes:
@@ -135,7 +134,7 @@ def pack(*records: tuple[Any, ...]) -> bytes:
         raise BinaryError("corrupt: an address or size in its tables is out of range") from None
 
 
-def unpack(kind: type[Record], table: bytes) -> list[Record]:
+def unpack[Record](kind: type[Record], table: bytes) -> list[Record]:
     if len(table) % LAYOUTS[kind].size:
         raise BinaryError(f"corrupt: a {kind.__name__.lower()} table ends in the middle of an entry")
     return [kind(*fields) for fields in LAYOUTS[kind].iter_unpack(table)]
@@ -186,7 +185,7 @@ class Elf:
         )
         self.names = [self.string(header.names_section, section.name_offset) for section in self.sections]
 
-    def _table(self, kind: type[Record], offset: int, count: int, what: str) -> list[Record]:
+    def _table[Record](self, kind: type[Record], offset: int, count: int, what: str) -> list[Record]:
         return unpack(kind, cut(self.data, offset, count * LAYOUTS[kind].size, what))
 
     def section(self, index: int) -> Section:

@@ -5,11 +5,10 @@ import functools
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from kernelpool.errors import ManifestError
 
-T = TypeVar("T")
 _KINDS: dict[type, str] = {
     str: "text",
     int: "a whole number",
@@ -45,7 +44,7 @@ def encode(value: Any) -> Any:
     return list(map(encode, value)) if isinstance(value, tuple) else value
 
 
-def decode(kind: type[T], data: object, place: str) -> T:
+def decode[T](kind: type[T], data: object, place: str) -> T:
     """`data` as a `kind`, checked field by field. `place` starts every message."""
     return typing.cast(T, _decode(kind, data, place))
 

@@ -15,15 +15,13 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from kernelpool.errors import KernelpoolError, ManifestError
 from kernelpool.files import refuse_newer
 from kernelpool.manifest import Manifest, Prebuilt
 from kernelpool.manifest.codec import changed_fields, decode
 from kernelpool.problem import Problem
-
-T = TypeVar("T")
 
 FORMAT = 1
 INDEX = "index.json"
@@ -146,7 +144,7 @@ class Archive:
             raise self.damaged(member, "it is not a JSON object")
         return document
 
-    def decoded(self, kind: type[T], data: object, member: str) -> T:
+    def decoded[T](self, kind: type[T], data: object, member: str) -> T:
         try:
             return decode(kind, data, kind.__name__.lower())
         except ManifestError as error:

@@ -101,7 +101,7 @@ def _permute_rows(statement: Statement, across: str, per_lane: str | None) -> St
     def step(w: Waves) -> None:
         chosen = selectors[0](w)
         if not per_lane:
-            chosen = np.where(w.lane % 16 < 8, chosen, selectors[1](w)) >> 4 * (w.lane % 8)
+            chosen = np.right_shift(np.where(w.lane % 16 < 8, chosen, selectors[1](w)), 4 * (w.lane % 8))
         sources = (w.lane & ~15 ^ 16 * bool(across)) | chosen & 15
         is_valid = bool(reads_inactive) or gather(w.lanes, sources)
         write(w, np.where(is_valid, gather(value(w), sources), old(w) * (not zeroes)))

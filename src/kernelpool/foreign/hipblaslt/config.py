@@ -3,14 +3,13 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from kernelpool.errors import ManifestError
 from kernelpool.foreign import yamltext
 from kernelpool.foreign.yamltext import Key, Text
 
 KEY = "custom.config"
-T = TypeVar("T")
 _METADATA = re.compile(r"^---\r?$(.*?)(?:^\.\.\.\r?$|\Z)", re.MULTILINE | re.DOTALL)
 # As in Cijk_Alik_Bljk_BBS: how A and B lie, then the types of the inputs, the output and the arithmetic.
 _NAMED_PROBLEM = re.compile(r"Cijk_A(ilk|lik)_B(ljk|jlk)_(F8N?|I8|[HBSD])([HBSD])[SD]_")
@@ -51,7 +50,7 @@ class Config:
     text: Text
     name: str  # the kernel's
 
-    def get(self, kind: type[T], *key: str | int, default: T | None = None) -> T:
+    def get[T](self, kind: type[T], *key: str | int, default: T | None = None) -> T:
         """A value under `custom.config`. Without a default it is required."""
         return self._at(kind, (KEY, *key), default)
 
@@ -67,7 +66,7 @@ class Config:
             raise self.fault(f"{key[-1]} must be three positive numbers", *key)
         return found
 
-    def problem(self, kind: type[T], field: str, default: T | None = None) -> T:
+    def problem[T](self, kind: type[T], field: str, default: T | None = None) -> T:
         if not self.has("ProblemType") and (named := _NAMED_PROBLEM.search(self.name)):
             fields: dict[str, Any] = {"TransposeA": named[1] == "lik", "TransposeB": named[2] == "jlk"}
             fields |= {"DataType": named[3], "DestDataType": named[4]}
@@ -132,7 +131,7 @@ class Config:
         has_header = any(slot.semantic == "GemmInfo" for slot in slots)
         return sorted(slots, key=lambda slot: not (has_header and slot.semantic in _HEADER))
 
-    def _at(self, kind: type[T], key: Key, default: T | None) -> T:
+    def _at[T](self, kind: type[T], key: Key, default: T | None) -> T:
         value: Any = self.text.data
         try:
             for step in key:
