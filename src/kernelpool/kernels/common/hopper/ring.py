@@ -21,10 +21,15 @@ PIECE_BYTES = gl.constexpr(PIECE_ROWS * ROW_BYTES)
 BARRIER_BYTES = gl.constexpr(16 * 16 + 16)
 
 # Triton 3.6 has these under private names.
-_aggregate = getattr(gluon, "aggregate", None) or core._aggregate
+_triton_aggregate = getattr(gluon, "aggregate", None) or core._aggregate
 _reinterpret = (
     getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 )
+
+
+def _aggregate(cls: type) -> Any:
+    cls.__annotations__ = cls.__annotations__  # drops `__annotate__`, which Triton 3.6 takes for a method
+    return _triton_aggregate(cls)
 
 
 @_aggregate
