@@ -13,5 +13,5 @@ jobs:
     runs-on: ubuntu-latest
     container: python:3.14-bookworm
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: .ci/run
