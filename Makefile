@@ -1,5 +1,5 @@
 VENV ?= .venv
-PYTHON ?= python3
+PYTHON ?= $(or $(shell command -v python$(file < .python-version)),python3)
 # Further requirements, such as `PINS=torch==2.11.0` to test against an older torch and its Triton.
 PINS ?=
 BIN = $(VENV)/bin
