@@ -1,4 +1,5 @@
 import math
+import random
 import re
 import subprocess
 
@@ -8,7 +9,7 @@ import triton
 
 from kernelpool.build import build
 from kernelpool.kernels.common.hopper.geometry import Tiling, geometry_of
-from kernelpool.kernels.common.hopper.manifest import manifest
+from kernelpool.kernels.common.hopper.manifest import manifest, size_args
 from kernelpool.kernels.common.matmul.manifest import Operands
 from kernelpool.manifest.expression import evaluate
 from kernelpool.manifest.matcher import refusal
@@ -89,13 +90,29 @@ def test_halves_fill_the_last_round_and_cover_every_tile(op, sizes):
     problem = parse_problem(op, f"k=7168 {sizes}")
     (launch,) = next(k for k in catalogue.members("hopper", problem, H100) if ":halves=1" in k.name).launches
     facts = example_site(problem, H100).facts
-    given = {arg.name: evaluate(arg.value, facts) for arg in launch.args if arg.type == "i32"}
+    given = {
+        arg.name.removeprefix("sizes."): evaluate(arg.value, facts)
+        for arg in launch.args
+        if arg.type == "i32"
+    }
     clusters, halves = (
         evaluate(launch.grid[0], facts) // math.prod(launch.cluster),
         given["tiles"] - given["whole"],
     )
     assert given["whole"] % clusters == 0 and 0 < halves <= clusters
     assert given["whole"] + halves / 2 == given["tiles_m"] * given["tiles_n"]
+
+
+def test_the_first_tiles_are_divided_exactly_by_a_product():
+    rng = random.Random(0)
+    for _ in range(300):
+        m, n, steps = (round(2 ** rng.uniform(0, most)) for most in (24, 24, 8))
+        args = size_args(str(m), str(n), str(steps), rng.choice([8, 64, 176, 256]), 64, "1", "1")
+        given = {arg.name.removeprefix("sizes."): evaluate(arg.value, {}) for arg in args}
+        band, near = given["band"], given["near"]
+        assert 0 < near <= band * given["tiles_n"] and given["per_band"] < 1 << 31
+        for tile in (near - 1, max(near // band * band - 1, 0), rng.randrange(near)):
+            assert tile * given["per_band"] >> 30 == tile // band
 
 
 @pytest.mark.parametrize("m", [1, 9, 100, 257, 5000])

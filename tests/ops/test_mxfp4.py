@@ -36,6 +36,11 @@ PERSISTENT = [
     ("a4w4", "m=4100 n=1032 k=1056", "bm=128:bn=192:swap=1"),
     ("a4w4", "m=1100 n=200 k=160 w_layout=paired out=fp16", "bm=256:bn=128:split=2:swap=1"),
     ("a4w4", "m=1100 n=4104 k=96 w_layout=paired", "bm=144:bn=128"),
+    ("a4w4", "m=1100 n=392 k=160", "bm=112:bn=128:swap=1"),
+    ("a4w4", "m=1100 n=392 k=160", "bm=192:bn=128:split=2:swap=1"),
+    ("a16w4", "m=300 n=328 k=1056 dtype=fp16", "bm=104:bn=128"),
+    ("a16w4", "m=2300 n=2056 k=2080 bias=1", "bm=256:bn=128:pieces=3"),
+    ("a16w4", "m=600 n=4104 k=4128 dtype=fp16", "bm=160:bn=192:pieces=1"),
 ]
 
 
@@ -154,7 +159,7 @@ def test_the_compiler_keeps_what_the_persistent_kernel_relies_on(op, sizes, tili
     "name",
     [
         "a16w4.hopper:persistent=1:bm=208:bn=192",
-        "a16w4.hopper:persistent=1:bm=144:bn=128:split=2",
+        "a16w4.hopper:persistent=1:bm=136:bn=128:split=2",
         "a16w4.hopper:persistent=1:bm=128:bn=128:swap=1",
         "a4w4.hopper:persistent=1:bm=128:bn=128:x=mxfp4:out=fp32",
         "a16w4.hopper:bm=8:bn=64:bk=256:stages=4:repair=1:layout=paired",
@@ -220,18 +225,36 @@ def test_teams_decode_every_code_and_scale_either_way(repair):
         assert_same(kp.gemm_a16w4(picks.bfloat16(), w, w_scale), picks.double() @ decoded(w, w_scale).T)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("family", "m", "n"), FAMILIES_AND_SIZES)
-def test_fp16_x_meets_scales_far_apart_within_a_row(family, m, n):
+def scales_far_apart(m, n, groups):
     """Each group of w has any scale from 2^-25 to 2^15, or 2^-127, and x makes up for it."""
     torch.manual_seed(0)
-    groups = 23
     w, w_scale = operand(n, 32 * groups, place="cuda")
     exponents = torch.randint(-24, 15, (groups,), device="cuda")
     x = integers(m, groups, 32, place="cuda", dtype=torch.float32) * 2.0 ** (-10.0 - exponents)[:, None]
     x, w_scale = x.flatten(1).half(), (w_scale + exponents).to(torch.uint8)
     w_scale[::3, ::4] = 0
+    return x, w, w_scale
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "m", "n"), FAMILIES_AND_SIZES)
+def test_fp16_x_meets_scales_far_apart_within_a_row(family, m, n):
+    x, w, w_scale = scales_far_apart(m, n, 23)
     with forced(family):
+        assert_same(kp.gemm_a16w4(x, w, w_scale), x.double() @ decoded(w, w_scale).T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "tiling",
+    ["bm=256:bn=128:share=2", "bm=192:bn=192:split=3", "bm=160:bn=192:pieces=1", "bm=104:bn=128"],
+)
+def test_one_warp_may_fall_behind_to_add_what_it_left_out(tiling):
+    """There are several rounds of tiles, each ending in half a slot, and most warps meet nothing unusual."""
+    x, w, w_scale = scales_far_apart(1100, 4104, 21)
+    w_scale[torch.arange(4104) % 97 > 2] = 0
+    device_with("hopper")
+    with kp.force(f"a16w4.hopper:persistent=1:{tiling}:x=fp16:out=fp16"):
         assert_same(kp.gemm_a16w4(x, w, w_scale), x.double() @ decoded(w, w_scale).T)
 
 

@@ -7,6 +7,7 @@ The "paired" layout stores neighbours there. With plain data, a kernel reorders 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
+EXPONENT_STEP = gl.constexpr(0x00800080)  # in a pair of bf16
 # Each code's sign goes to bit 15 of a half, and its other three bits straddle the foot of the exponent.
 # lop3 with 0xE4 takes its first operand where the third has ones, and its second elsewhere.
 _SPREAD_BF16 = gl.constexpr("""{ .reg .b32 a, b, c, d;
@@ -25,7 +26,7 @@ and.b32 $2, a, 0x8E008E00; and.b32 $3, c, 0x8E008E00; }""")
 def factors_of(scales: gl.tensor) -> gl.tensor:
     """e8m0 bytes as bf16, in both halves of an int32."""
     exponent = scales.to(gl.int32)
-    return gl.where(exponent == 255, 0x7FC07FC0, gl.maximum(exponent * 0x00800080, 0x00400040))
+    return gl.where(exponent == 255, 0x7FC07FC0, gl.maximum(exponent * EXPONENT_STEP, 0x00400040))
 
 
 @gluon.jit

@@ -13,7 +13,6 @@ Each family has a file, and a large one has its device code in files that start 
 | `as_gemm.py` | the convolution as Hopper's GEMM sees it |
 | `pixels.py` | addresses of pixels, and writing sums |
 | `prefetch.py` | bringing a tensor into L2 early |
-| `warp_ptx.py`, `wgmma_ptx.py` | the instructions that Gluon lacks |
 """
 
 from kernelpool.kernels import ANY_GPU, ANYWHERE, HOPPER, NVIDIA

@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernelpool.kernels.common import warp_ptx as warp
 from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.conv2d import dense_schedule as schedule
-from kernelpool.kernels.conv2d import warp_ptx as warp
 from kernelpool.kernels.conv2d.dense_schedule import FILTERS, INPUTS, RESULTS, TAP_BYTES, Shape, swizzled
 from kernelpool.kernels.conv2d.pixels import inside, offset
 

@@ -3,11 +3,10 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernelpool.kernels.common import warp_ptx as warp
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.common.hopper import ptx, wgmma
 from kernelpool.kernels.conv2d import dense_schedule as schedule
-from kernelpool.kernels.conv2d import warp_ptx as warp
-from kernelpool.kernels.conv2d import wgmma_ptx as wgmma
 from kernelpool.kernels.conv2d.dense_copies import move_filters_and_results, move_inputs
 from kernelpool.kernels.conv2d.dense_schedule import FILTERS, INPUTS, RESULTS, TAP_BYTES, Shape
 
@@ -29,7 +28,10 @@ def dense_wgmma(
     DEPENDENT: gl.constexpr = False,
 ) -> None:
     shape = Shape(rows, columns, sizes, line)
-    ptx.init_barrier(schedule.shared(tile) + warp.threads() * 8, 128)
+    if ptx.thread() == 0:
+        schedule.init_barriers(FILTERS, tile)
+        schedule.init_barriers(INPUTS, tile)
+        schedule.init_barriers(RESULTS, tile)
     wait_for_inputs(DEPENDENT)
     gl.warp_specialize(
         [
@@ -58,7 +60,7 @@ def _multiply(bias: gl.tensor, shape: Shape, tile: gl.tuple, dtype: gl.constexpr
                 elif use > turn * parts:
                     _give_back(use - 1, tile)
         schedule.await_emptied(RESULTS, turn, tile)
-        sums = wgmma.finished(sums)
+        sums = wgmma.settled(sums)
         _give_back(turn * parts + parts - 1, tile)
         _leave_transposed(sums, tile, dtype)
         ptx.arrive(schedule.filled(RESULTS, turn, tile))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernelpool.kernels.common import warp_ptx as warp
 from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.conv2d import warp_ptx as warp
 
 TAP_BYTES = gl.constexpr(64 * 128)
 # Where each ring's barriers are: eight that say a buffer is filled, then eight that say it is emptied.
@@ -57,10 +57,22 @@ def swizzled(row: gl.tensor, chunk: gl.tensor) -> gl.tensor:
     return warp.swizzled(row * 8 + chunk, 8)
 
 
+@gluon.constexpr_function
+def _buffers(ring: int, slots: int) -> int:
+    return slots if ring == FILTERS else 2 if ring == INPUTS else 1
+
+
+@gluon.jit
+def init_barriers(RING: gl.constexpr, tile: gl.tuple) -> None:
+    for index in gl.static_range(_buffers(RING, tile.slots)):
+        ptx.init_barrier(shared(tile) + RING + index * 8, 128)
+        ptx.init_barrier(shared(tile) + RING + index * 8 + _EMPTIED, 128)
+
+
 @gluon.jit
 def slot(RING: gl.constexpr, use: gl.tensor, tile: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
     """A use's buffer in its ring, and the parity of its lap."""
-    BUFFERS: gl.constexpr = tile.slots if RING == FILTERS else 2 if RING == INPUTS else 1
+    BUFFERS: gl.constexpr = _buffers(RING, tile.slots)
     return use.to(gl.uint32) % BUFFERS, use.to(gl.uint32) // BUFFERS & 1
 
 

@@ -6,8 +6,8 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernelpool.kernels.common import warp_ptx as warp
 from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.conv2d import warp_ptx as warp
 from kernelpool.kernels.conv2d.pixels import inside, offset
 
 

@@ -4,10 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from kernelpool.kernels.common import warp_ptx as warp
 from kernelpool.kernels.common.dependent import wait_for_inputs
 from kernelpool.kernels.common.hopper import ptx
 from kernelpool.kernels.conv2d import halo_copies, halo_products
-from kernelpool.kernels.conv2d import warp_ptx as warp
 from kernelpool.kernels.conv2d.pixels import store_one_by_one
 from kernelpool.kernels.conv2d.prefetch import fetch_ahead
 

@@ -10,7 +10,7 @@ channels of four pixels and the columns are 4 channels of two, so a wide filter 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kernelpool.kernels.conv2d import warp_ptx as warp
+from kernelpool.kernels.common import warp_ptx as warp
 
 
 @gluon.jit

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from kernelpool.kernels.common.describe import Parameters, cdiv, ints, members, pointers
-from kernelpool.kernels.common.hopper.schedule import Sizes
+from kernelpool.kernels.common.describe import Parameters, cdiv, ints, pointers
 from kernelpool.kernels.common.restating import restated
 from kernelpool.kernels.conv2d import describe
 from kernelpool.kernels.conv2d.as_gemm import Strides, gemm_facts, gemm_tilings, without
@@ -56,7 +55,7 @@ def kernel(dtype: str, bias: int = 0, repack: str = "", **tiling: int) -> Manife
         Arg("x_map", "tensormap", "x", tensor_map=TensorMap(dtype, shape, strides[:3], box, 128, _WINDOWS)),
         *(given[name] for name in ("w_map", "out_map", "out", "out_stride1")),
         *pointers(x=dtype, w=dtype, bias=dtype if bias else None),
-        *members("sizes", (given[name] for name in Sizes._fields)),
+        *(arg for arg in run.args if arg.name.startswith("sizes.")),
         *(arg for arg in describe.arguments(dtype, bias) if arg.name.startswith(_AXES)),
         *ints(tap_steps=_TAP_STEPS),
         *describe.prefetch_arguments(run.grid, describe.ALL_AT_ONCE),

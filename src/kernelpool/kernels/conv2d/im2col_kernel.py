@@ -44,6 +44,7 @@ def im2col_gemm(
     bias: gl.tensor = 0,
 ) -> None:
     G: gl.constexpr = parse_geometry(GEOMETRY)
+    ptx.prefetch_maps("im2col_gemm", 3)
     fetch_ahead(w, w_ahead, DEPENDENT)
     fetch_ahead(x, ahead, DEPENDENT)
     ring, staging = allocate(w_map.dtype, out_map, G)
@@ -70,7 +71,6 @@ def _load_filters(sizes: Sizes, ring: Ring, tap_steps: gl.tensor, G: gl.constexp
     first_step, last_step = schedule.steps(sizes, G)
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
     w_map, cursor = ptx.tensor_map("im2col_gemm", 0), start(True)
-    ptx.prefetch_map(w_map)
     mine = schedule.mate(G) % G.share_w * (G.bn // G.share_w)
     gdc_wait()
     for tile in range(first_tile, last_tile, stride):
@@ -98,7 +98,6 @@ def _load_windows(
     first_step, last_step = schedule.steps(sizes, G)
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
     x_map, cursor = ptx.tensor_map("im2col_gemm", 2), start(True)
-    ptx.prefetch_map(x_map)
     BOX: gl.constexpr = G.bm // G.share_x // (1 + G.halves)
     mine = schedule.mate(G) % G.share_x * BOX
     gdc_wait()

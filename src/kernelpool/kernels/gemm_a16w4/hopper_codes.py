@@ -11,9 +11,10 @@ from triton.experimental import gluon
 
 from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.common.mxfp4_ptx import EXPONENT_STEP
 from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 
-EXPONENT_STEP = gl.constexpr(0x00800080)  # in a pair of bf16
+GREATEST_LOOKED_UP = gl.constexpr(249)  # under a greater scale byte, a bf16 look-up's offset is infinite
 _SIGNS = gl.constexpr(-0x7FFF8000)
 _ONE, _LIFT = gl.constexpr(127), gl.constexpr(126)
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -55,9 +56,11 @@ def _look_up_text(is_fp16: bool) -> str:
 
 
 @gluon.jit
-def look_up_tables(FP16: gl.constexpr) -> gl.tuple:
+def look_up_tables(REPAIR: gl.constexpr, FP16: gl.constexpr) -> gl.tuple:
     """Constants that a shuffle hides from ptxas, which would set up known ones again for each use."""
-    zero = ptx.run("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "=r,r", ((weights.thread() % 2).to(gl.int32),))
+    zero = (ptx.thread() % 2).to(gl.int32)
+    if REPAIR:
+        zero = ptx.run("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "=r,r", (zero,))
     zero >>= 1
     return zero + _table_word(FP16, 1, 0), zero + _table_word(FP16, -1, 0), zero + _base(FP16, "high_byte")
 
@@ -115,18 +118,24 @@ def outside(exponents: gl.tensor, LEAST: gl.constexpr, GREATEST: gl.constexpr) -
 @gluon.jit
 def unusual(exponents: gl.tensor, REPAIR: gl.constexpr) -> gl.tensor:
     """For bf16. A look-up's factor must be normal and its offset finite; the other includes the lift."""
-    return outside(exponents, 1, 249) if REPAIR else outside(exponents, 0, 254 - _LIFT)
+    return outside(exponents, 1, GREATEST_LOOKED_UP) if REPAIR else outside(exponents, 0, 254 - _LIFT)
 
 
 @gluon.jit
-def factors_of(exponents: gl.tensor, is_unusual: gl.tensor, REPAIR: gl.constexpr) -> gl.tensor:
+def first_factors(exponents: gl.tensor, is_unusual: gl.tensor, REPAIR: gl.constexpr) -> gl.tensor:
     """For bf16."""
     return gl.where(is_unusual, _ONE * EXPONENT_STEP, exponents) + (0 if REPAIR else _LIFT * EXPONENT_STEP)
 
 
 @gluon.jit
+def scales_of(exponents: gl.tensor) -> gl.tuple:
+    """Of each of the two rows, as a pair of bf16."""
+    return mxfp4_ptx.factors_of(exponents >> 7 & 255), mxfp4_ptx.factors_of(exponents >> 23)
+
+
+@gluon.jit
 def multiplied_again(pairs: gl.tuple, exponents: gl.tensor) -> gl.tuple:
-    factors = mxfp4_ptx.factors_of(exponents >> 7 & 255), mxfp4_ptx.factors_of(exponents >> 23)
+    factors = scales_of(exponents)
     result: gl.tuple = ()
     for index in gl.static_range(len(pairs)):
         result += (mxfp4_ptx.times(pairs[index], factors[index % 2]),)

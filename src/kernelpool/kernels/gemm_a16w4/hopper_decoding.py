@@ -8,7 +8,6 @@ from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.dependent import prefetch
 from kernelpool.kernels.common.describe import ints, launch
 from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.gemm_a16w4.hopper_weights import thread
 from kernelpool.manifest import Arg, Launch
 
 _WARPS = gl.constexpr(4)
@@ -45,8 +44,8 @@ def decode_rows(
 ) -> None:
     """Scalars here differ from thread to thread. Beyond the matrix, its last row or group is read again."""
     gdc_launch_dependents()  # before the wait, so that the next launch prefetches while the one ahead ends
-    across, lane = gl.cdiv(groups, _GROUPS), (thread() % 32).to(gl.int32)
-    first_row = (gl.program_id(0) // across * _WARPS + (thread() // 32).to(gl.int32)) * _ROWS
+    across, lane = gl.cdiv(groups, _GROUPS), (ptx.thread() % 32).to(gl.int32)
+    first_row = (gl.program_id(0) // across * _WARPS + (ptx.thread() // 32).to(gl.int32)) * _ROWS
     group = gl.program_id(0) % across * _GROUPS + lane // 4
     own = gl.minimum(group, groups - 1)
     row = gl.minimum(first_row, rows - 1)

@@ -7,17 +7,10 @@ group in those. Scalars here differ from thread to thread.
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
+from kernelpool.kernels.common import warp_ptx
 from kernelpool.kernels.common.hopper import ptx
 
 CHUNK = gl.constexpr(64)  # of K: one swizzle atom of x, and one `ldmatrix` of w
-_LOAD_GROUP = gl.constexpr("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];")
-_LOAD_PAIRED_GROUP = gl.constexpr("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {$0, $1}, [$2];")
-_LOAD_CHUNK = gl.constexpr("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];")
-
-
-@gluon.jit
-def thread() -> gl.tensor:
-    return ptx.value_of("mov.u32 $0, %tid.x;").to(gl.uint32)
 
 
 @gluon.jit
@@ -45,34 +38,29 @@ def halves(pair: gl.tensor) -> gl.tuple:
 @gluon.jit
 def word_offset(warp_row: gl.tensor, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr) -> gl.tensor:
     """Where this thread starts to read a swizzled tile of w."""
-    lane = thread() % 32
+    lane = ptx.thread() % 32
     start = (warp_row + (lane // 4 if REPAIR else lane % 16)) * ROW_BYTES
     group = 0 if REPAIR else lane // 16
     return (start + (group ^ (start // 128 % (ROW_BYTES // 16))) * 16).to(gl.int32)
 
 
 @gluon.jit
-def _load(TEXT: gl.constexpr, address: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
-    return gl.inline_asm_elementwise(TEXT, "=r," * COUNT + "r", [address], (gl.int32,) * COUNT, False, 1)
-
-
-@gluon.jit
 def load_group(
-    tile: gl.tensor, offset: gl.tensor, INDEX: gl.constexpr, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr
+    tile: gl.tensor, offset: gl.tensor, index: gl.tensor, ROW_BYTES: gl.constexpr, REPAIR: gl.constexpr
 ) -> gl.tuple:
     """What `codes_of` needs of a group in the thread's two rows."""
-    address = tile + (offset ^ (16 * INDEX))
+    address = tile + (offset ^ (16 * index))
     if REPAIR:
-        return _load(_LOAD_GROUP, address, 4) + _load(_LOAD_GROUP, address + 8 * ROW_BYTES, 4)
+        return warp_ptx.read_pairs(address, 4) + warp_ptx.read_pairs(address + 8 * ROW_BYTES, 4)
     else:
-        return _load(_LOAD_PAIRED_GROUP, address, 2)
+        return warp_ptx.read_matrix(address, 2)
 
 
 @gluon.jit
 def _own_bytes(words: gl.tuple) -> gl.tuple:
     """Of each two words of a plain group, the bytes that wgmma takes from this lane, in a word's low half."""
     text: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
-    places = 0x40 + 0x11 * (thread() % 4)
+    places = 0x40 + 0x11 * (ptx.thread() % 4)
     return (
         gl.inline_asm_elementwise(text, "=r,r,r,r", (words[0], words[1], places), gl.int32, True, 1),
         gl.inline_asm_elementwise(text, "=r,r,r,r", (words[2], words[3], places), gl.int32, True, 1),
@@ -98,14 +86,14 @@ def load_codes(
         second = load_group(tile, offset, 2 * INDEX + 1, ROW_BYTES, True)
         return codes_of(first, True), codes_of(second, True)
     else:
-        words = _load(_LOAD_CHUNK, tile + (offset ^ (32 * INDEX)), 4)
+        words = warp_ptx.read_matrix(tile + (offset ^ (32 * INDEX)), 4)
         return words[:2], words[2:]
 
 
 @gluon.jit
 def own_rows(warp_row: gl.tensor, n: gl.tensor) -> gl.tuple:
     """The last row of the matrix stands in for those beyond it."""
-    row = warp_row + (thread() % 32 // 4).to(gl.int32)
+    row = warp_row + (ptx.thread() % 32 // 4).to(gl.int32)
     return gl.minimum(row, n - 1), gl.minimum(row + 8, n - 1)
 
 
@@ -119,5 +107,5 @@ def scale_rows(w_scale: gl.tensor, stride: gl.tensor, warp_row: gl.tensor, n: gl
 def load_scales(rows: gl.tuple, first_group: gl.tensor, groups: gl.tensor) -> gl.tuple:
     """Of four groups, one for each lane of a quad. Beyond K both operands are zero, and the last repeats."""
     text: gl.constexpr = "ld.global.L2::256B.u8 $0, [$1];"
-    group = gl.minimum(first_group + (thread() % 4).to(gl.int32), groups - 1).to(gl.uint32)
+    group = gl.minimum(first_group + (ptx.thread() % 4).to(gl.int32), groups - 1).to(gl.uint32)
     return ptx.run(text, "=r,l", (rows[0] + group,)), ptx.run(text, "=r,l", (rows[1] + group,))

@@ -2,10 +2,11 @@
 
 import dataclasses
 
-from kernelpool.kernels.common.describe import ints, launch, vectorisable
+from kernelpool.kernels.common.describe import cdiv, ints, launch, pointers, vectorisable
 from kernelpool.kernels.common.hopper.geometry import PIECE_ROWS
-from kernelpool.kernels.common.hopper.manifest import BAND_BYTES, LEAST_BAND_ROWS
+from kernelpool.kernels.common.hopper.manifest import size_args
 from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
+from kernelpool.kernels.common.split_k import counter_workspace
 from kernelpool.kernels.gemm_a16w4.hopper_operands import (
     WideOperand,
     arranged,
@@ -16,7 +17,8 @@ from kernelpool.kernels.gemm_a16w4.hopper_operands import (
 from kernelpool.kernels.gemm_a16w4.operands import Operands, streamable
 from kernelpool.kernels.gemm_a16w4.persistent_kernel import persistent_mxfp4
 from kernelpool.kernels.gemm_a16w4.persistent_ring import ALIGNMENT, W_BYTES, Geometry, slot_bytes
-from kernelpool.kernels.gemm_a16w4.persistent_space import Tiling, repairs, why_not
+from kernelpool.kernels.gemm_a16w4.persistent_space import Tiling, piece_steps, repairs, why_not
+from kernelpool.kernels.gemm_a16w4.persistent_sums import swapped_box
 from kernelpool.manifest import Arg, Manifest
 from kernelpool.target import shared_limit
 
@@ -31,24 +33,29 @@ def persistent_manifest(operands: Operands, t: Tiling) -> Manifest:
     g, wide = _geometry(t, operands), _wide_operand(t, operands)
     out, bias = operands.out, operands.bias
     packed, m, n = ("x", "n", "m") if t.swap else ("w", "m", "n")
-    tiles_m, tiles_n, cluster = f"cdiv({m}, {t.bm})", f"cdiv({n}, {t.bn * t.share})", t.share * t.split
-    clusters = (
-        f"min({tiles_m} * {tiles_n}, max(cus // {cluster}, 1))" if g.buffers else f"{tiles_m} * {tiles_n}"
-    )
-    band = f"cdiv(max({BAND_BYTES // 2} // k, {LEAST_BAND_ROWS}), {t.bm})"
-    out_box = (PIECE_ROWS if t.swap else t.bm // t.split, PIECE_ROWS)
+    tiles, cluster = f"cdiv({m}, {t.bm}) * cdiv({n}, {t.bn * t.share})", t.share * t.split
+    clusters = f"min({tiles}, max(cus // {cluster}, 1))" if g.buffers else tiles
+    out_box = (PIECE_ROWS, swapped_box(t.bm // t.split)) if t.swap else (t.bm // t.split, PIECE_ROWS)
     args = [
         wide.tensor_map,
         words_map(packed, t.bn, 2 * W_BYTES.value),
         matrix_map("out_map", "out", out, ("m", "n"), "out.stride0", out_box),
         Arg("w_scale", "*uint8", f"{packed}_scale"),
         Arg("bias", f"*{out}", "bias" if bias else "0"),
-        *ints(m=m, n=n, groups="k // 32", tiles_m=tiles_m, tiles_n=tiles_n, band=f"min({band}, {tiles_m})"),
+        *size_args(m, n, "cdiv(k, 64)", t.bm, t.bn * t.share, tiles, tiles),
+        *ints(groups="k // 32"),
         *ints(wide=True, scale_stride=f"{packed}_scale.stride0"),
         # `| 0` hides a value from the compiler's hints, so that one binary serves with and without a bias.
         *ints(has_bias=f"{bias} | 0"),
         *ints(wide=True, bias_stride="bias.stride0" if bias else "0 | 0"),
     ]
+    needs, workspace = [f"cdiv(k, 64) >= {t.split + t.pieces}"], wide.workspace
+    if t.pieces:
+        helped = f"({tiles} % cus)"
+        clusters = f"min({tiles} + {helped} * {t.pieces}, cus)"
+        workspace += counter_workspace(f"max({helped}, 1)", t.pieces, t.bm * t.bn)
+        args += pointers(partials="fp32", counters="int32")
+        args += ints(first_helped=f"{tiles} - {helped}", piece_steps=piece_steps(t, helped))
     main = launch(
         persistent_mxfp4,
         [f"{clusters} * {cluster}"],
@@ -60,9 +67,9 @@ def persistent_manifest(operands: Operands, t: Tiling) -> Manifest:
         shared=g.arena_bytes + _CONTROL_BYTES,
         maxnreg=_launch_registers(t.bm, g.consumers),
     )
-    needs = [*operands.conditions, *wide.conditions, *streamable(packed), "w_layout != 'shuffled'"]
-    needs += [*vectorisable("out", out, 2), "n % 8 == 0", f"cdiv(k, 64) >= {t.split}"]
-    return Manifest(requires=tuple(needs), launches=(*wide.launches, main), workspace=wide.workspace)
+    needs += [*operands.conditions, *wide.conditions, *streamable(packed), "w_layout != 'shuffled'"]
+    needs += [*vectorisable("out", out, 2), "n % 8 == 0"]
+    return Manifest(requires=tuple(needs), launches=(*wide.launches, main), workspace=workspace)
 
 
 def _wide_operand(t: Tiling, operands: Operands) -> WideOperand:
@@ -75,7 +82,7 @@ def _wide_operand(t: Tiling, operands: Operands) -> WideOperand:
 
 def _launch_registers(bm: int, consumers: int) -> int:
     """No more than are needed, so that the launch that decodes the next x finds room beside this one."""
-    return min(bm // 2 + 56, 65536 // (128 * (consumers + 1)) // 8 * 8)
+    return min(cdiv(bm, 16) * 8 + 56, 65536 // (128 * (consumers + 1)) // 8 * 8)
 
 
 def _geometry(t: Tiling, operands: Operands) -> Geometry:
@@ -89,6 +96,7 @@ def _geometry(t: Tiling, operands: Operands) -> Geometry:
         bn=t.bn,
         share_x=t.share,
         split=t.split,
+        pieces=t.pieces,
         repair=int(repairs(t, operands)),
         swap=t.swap,
         fp16=int(operands.x == "fp16"),

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from kernelpool.kernels.common.hopper import ptx, ring
-from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK, thread
+from kernelpool.kernels.common.hopper import ptx, ring, wgmma
+from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
+from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
 
 X_BYTES = gl.constexpr(2 * CHUNK)  # of a row in a stage
 W_BYTES = gl.constexpr(CHUNK)  # two chunks
@@ -26,6 +27,7 @@ class Geometry:
     bn: int
     share_x: int
     split: int
+    pieces: int  # of each helped tile
     repair: int
     swap: int  # the output is [rows of w, rows of x]
     fp16: int  # x is, and so are the decoded weights
@@ -53,8 +55,8 @@ def start(G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def x_tile(slot: gl.tensor, HALF: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    return start(G) + slot * slot_bytes(G.bm, G.bn) + HALF * G.bm * X_BYTES
+def x_tile(slot: gl.tensor, half: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return start(G) + slot * slot_bytes(G.bm, G.bn) + half * G.bm * X_BYTES
 
 
 @gluon.jit
@@ -63,10 +65,15 @@ def w_tile(slot: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def load_group(slot: gl.tensor, offset: gl.tensor, group: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    return weights.load_group(w_tile(slot, G), offset, group, W_BYTES, G.repair)
+
+
+@gluon.jit
 def x_operand(slot: gl.tensor, GROUP: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    """The low word of a wgmma descriptor, for one of the slot's four groups. It counts 16 bytes as one."""
+    """The `wgmma.operand` of one of the slot's four groups."""
     within: gl.constexpr = GROUP // 2 * G.bm * X_BYTES + GROUP % 2 * X_BYTES // 2
-    return (start(G) >> 4 & 0x3FFF | 1 << 16) + slot * (slot_bytes(G.bm, G.bn) // 16) + within // 16
+    return wgmma.operand(start(G)) + slot * (slot_bytes(G.bm, G.bn) // 16) + within // 16
 
 
 @gluon.jit
@@ -80,24 +87,9 @@ def buffer(consumer: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def has_landed(barrier: gl.tensor, parity: gl.tensor) -> gl.tensor:
-    text: gl.constexpr = "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2;"
-    return gl.inline_asm_elementwise(text, "=b,r,r", (barrier, parity), gl.int1, False, 1)
-
-
-@gluon.jit
-def await_unless(is_ready: gl.tensor, barrier: gl.tensor, parity: gl.tensor) -> None:
-    """After an earlier `has_landed`, this spares the warp the round trip to the barrier."""
-    text: gl.constexpr = """{ .reg .pred p; @$3 bra.uni done;
-        again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2;
-        @!p bra.uni again; done: }"""
-    ptx.run(text, "=r,r,r,b", (barrier, parity, is_ready))
-
-
-@gluon.jit
 def release(slot: gl.tensor, HALF: gl.constexpr, is_due: gl.tensor, G: gl.constexpr) -> None:
     """`ptx.arrive_as_warp` under a predicate. A branch would keep ptxas from overlapping it with decoding."""
-    barrier, lane = ring.empty(2 * slot + HALF), (thread() % 32).to(gl.int32)
+    barrier, lane = ring.empty(2 * slot + HALF), (ptx.thread() % 32).to(gl.int32)
     if G.share_x == 1:
         ptx.run("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", "=r,r,b", (barrier, (lane == 0) & is_due))
     else:

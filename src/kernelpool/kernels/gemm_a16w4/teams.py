@@ -3,10 +3,11 @@
 import dataclasses
 
 from kernelpool.kernels.common.describe import ints, launch, pointers, vectorisable
+from kernelpool.kernels.common.hopper.manifest import size_args
 from kernelpool.kernels.common.hopper.ring import BARRIER_BYTES
 from kernelpool.kernels.common.split_k import counter_workspace
 from kernelpool.kernels.gemm_a16w4.hopper_operands import arranged, words_map, x_in_place
-from kernelpool.kernels.gemm_a16w4.operands import Operands, size_args, streamable, strides, word_args
+from kernelpool.kernels.gemm_a16w4.operands import Operands, streamable, strides, word_args
 from kernelpool.kernels.gemm_a16w4.teams_kernel import Geometry, hopper_mxfp4
 from kernelpool.kernels.gemm_a16w4.teams_space import Tiling, planes_of, reads_in_place
 from kernelpool.manifest import Manifest
@@ -27,10 +28,12 @@ def teams_manifest(operands: Operands, t: Tiling) -> Manifest:
     if t.aligned:
         needs += [*vectorisable("out", operands.out, 2), "n % 8 == 0"]
     planes, warps, workspace = planes_of(operands), t.parts * t.bn // 16, wide.workspace
-    tiles = f"cdiv({planes} * m, {t.bm}) * cdiv(n, {t.bn * t.share}) * {t.share}"
+    clusters = f"cdiv({planes} * m, {t.bm}) * cdiv(n, {t.bn * t.share})"
+    tiles = f"{clusters} * {t.share}"
     args = [words_map("w", t.bn, t.bk), wide.tensor_map, *word_args("w")]
-    args += [*pointers(w_scale="uint8"), *strides("w_scale", 0), *operands.output_args(), *size_args()]
-    args += ints(early_words=f"{t.early // 4} | 0")
+    args += [*pointers(w_scale="uint8"), *strides("w_scale", 0), *operands.output_args()]
+    args += size_args(f"{planes} * m", "n", "cdiv(k, 64)", t.bm, t.bn * t.share, clusters, clusters)
+    args += ints(groups="k // 32", early_words=f"{t.early // 4} | 0")
     if t.split > 1:
         args += pointers(partials="fp32", counters="int32")
         workspace += counter_workspace(tiles, t.split, t.bm * t.bn)

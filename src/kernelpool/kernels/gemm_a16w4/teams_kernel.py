@@ -6,7 +6,6 @@ load one tile of x between them. Scalars here may differ from thread to thread.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
@@ -15,19 +14,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_init,
     warpgroup_mma_wait,
 )
-from triton.language import debug_barrier, swizzle2d
+from triton.language import debug_barrier
 
 from kernelpool.kernels.common import mxfp4_ptx
 from kernelpool.kernels.common.dependent import wait_for_inputs
-from kernelpool.kernels.common.hopper import ptx, ring
+from kernelpool.kernels.common.hopper import ptx, ring, schedule
 from kernelpool.kernels.gemm_a16w4 import hopper_codes as codes
 from kernelpool.kernels.gemm_a16w4 import hopper_weights as weights
 from kernelpool.kernels.gemm_a16w4 import teams_ring as stages
 from kernelpool.kernels.gemm_a16w4.early import prefetch_rows
 from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
 from kernelpool.kernels.gemm_a16w4.teams_epilogue import finish
-
-_BAND = gl.constexpr(16)  # tiles along M that run together, and meet in L2
 
 
 @dataclass(frozen=True)
@@ -38,20 +35,18 @@ class Geometry:
     stages: int  # of each team
     parts: int
     split: int
-    share: int
+    share_x: int
     repair: int
     planes: int  # the rows of the tile for each row of x
+    # What `schedule` asks of any geometry.
+    share_w: int = 1
+    halves: int = 0
+    block_scales: int = 0
 
 
 @gluon.constexpr_function
-def _geometry(text: str) -> Any:
-    return Geometry(*[int(word) for word in text.split()])
-
-
-@gluon.jit
-def _pulled_back(row: gl.tensor, rows: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
-    """As in `schedule.corner`, the last tile ends with the matrix."""
-    return gl.maximum(gl.minimum(row, rows - TILE), 0)
+def _geometry(text: str) -> Geometry:
+    return Geometry(*[gl.constexpr(int(word)) for word in text.split()])
 
 
 @gluon.jit
@@ -97,12 +92,12 @@ def _decode(
     own = weights.of_quad(exponents, LANE), weights.of_quad(exponents, LANE + 1)
     # Decoding in both arms keeps ptxas from putting it among the products before, which it would delay.
     if is_unusual:
-        ones = codes.factors_of(exponents, True, REPAIR)
+        ones = codes.first_factors(exponents, True, REPAIR)
         first = codes.multiplied_again(codes.decoded(groups[0], ones, tables, REPAIR, False), own[0])
         second = codes.multiplied_again(codes.decoded(groups[1], ones, tables, REPAIR, False), own[1])
     else:
-        first = codes.decoded(groups[0], codes.factors_of(own[0], False, REPAIR), tables, REPAIR, False)
-        second = codes.decoded(groups[1], codes.factors_of(own[1], False, REPAIR), tables, REPAIR, False)
+        first = codes.decoded(groups[0], codes.first_factors(own[0], False, REPAIR), tables, REPAIR, False)
+        second = codes.decoded(groups[1], codes.first_factors(own[1], False, REPAIR), tables, REPAIR, False)
     tiles: gl.tuple = ()
     for index in gl.static_range(0, 8, 2):
         tiles += (_as_tile(first[index : index + 2] + second[index : index + 2]),)
@@ -120,8 +115,7 @@ def hopper_mxfp4(
     out: gl.tensor,
     partials: gl.tensor,
     counters: gl.tensor,
-    m: gl.tensor,
-    n: gl.tensor,
+    sizes: gl.tuple,  # the fields of `schedule.Sizes`
     groups: gl.tensor,
     early_words: gl.tensor,
     w_stride0: gl.tensor,
@@ -136,10 +130,12 @@ def hopper_mxfp4(
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, G.bm, 16])
     CHUNKS: gl.constexpr = G.bk // CHUNK
     SPAN: gl.constexpr = G.parts * G.bk // 32  # the groups of a round, in which each team takes one step
-    tiles_m = gl.cdiv(m * G.planes, G.bm)
-    down, across = swizzle2d(0, gl.program_id(0) // G.share, tiles_m, gl.cdiv(n, G.bn * G.share), _BAND)
-    w_row = _pulled_back((across * G.share + gl.program_id(0) % G.share) * G.bn, n, G.bn)
-    x_row = _pulled_back(down * G.bm, m * G.planes, G.bm)
+    ptx.prefetch_maps("hopper_mxfp4", 2)
+    if ptx.thread() == 32 * gl.num_warps() - 1:
+        ring.init_barriers(0, G.stages * G.parts, 1, G.bn // 64 * G.share_x)
+        ptx.publish_barriers()
+    _, x_row, w_row = schedule.corner(gl.program_id(0) // G.share_x, sizes, G)[0]
+    m, n, tiles_m = sizes.m // G.planes, sizes.n, sizes.tiles_m
     rounds = gl.cdiv(groups, SPAN)
     first = gl.program_id(1) * rounds // G.split
     rounds = (gl.program_id(1) + 1) * rounds // G.split - first
@@ -148,12 +144,8 @@ def hopper_mxfp4(
     warp = ptx.warp().to(gl.uint32)
     team = (warp // (G.bn // 16)).to(gl.int32) if G.parts > 1 else gl.to_tensor(0)
     is_loader = warp % (G.bn // 16) == team % 4  # so that each scheduler has its share of them
-    if is_loader:
-        ptx.prefetch_map(maps[0])
-        ptx.prefetch_map(maps[1])
-    stages.init_barriers(G)
     count = gl.minimum(rounds * SPAN, groups - first * SPAN)
-    if down == 0:
+    if x_row == 0:
         prefetch_rows(
             w_scale + w_row * w_scale_stride0 + first * SPAN, w_scale_stride0, n - w_row, count, G.bn
         )
@@ -165,8 +157,8 @@ def hopper_mxfp4(
     warp_row = warp % (G.bn // 16) * 16
     scale_rows = weights.scale_rows(w_scale, w_scale_stride0, w_row + warp_row.to(gl.int32), n)
     offset, step = weights.word_offset(warp_row, G.bk // 2, G.repair), first * G.parts + team
-    tables = codes.look_up_tables(False)
-    if G.share > 1:
+    tables = codes.look_up_tables(G.repair, False)
+    if G.share_x > 1:
         ptx.sync_cluster()
     else:
         debug_barrier()
@@ -198,7 +190,7 @@ def hopper_mxfp4(
             running = warpgroup_mma(left, right, running, is_async=True)
             running = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(running,)))
             if chunk == 0 and refills:
-                ptx.arrive_as_warp(ring.empty(spent), gl.to_tensor(0), G.share)
+                ptx.arrive_as_warp(ring.empty(spent), gl.to_tensor(0), G.share_x)
         if refills & is_loader:
             ptx.wait(ring.empty(spent), parity ^ (stage < G.parts).to(gl.int32))
             stages.fill(maps, (w_row, x_row), tiles_m == 1, spent, step + (G.stages - 1) * G.parts, G)

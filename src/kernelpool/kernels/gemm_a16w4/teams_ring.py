@@ -9,15 +9,7 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
 from kernelpool.kernels.common.hopper import ptx, ring
-from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK, thread
-
-
-@gluon.jit
-def init_barriers(G: gl.constexpr) -> None:
-    if thread() < G.stages * G.parts:
-        ptx.init_barrier(ring.full(thread().to(gl.int32)), 1)
-        ptx.init_barrier(ring.empty(thread().to(gl.int32)), G.bn // 16 * G.share)
-    ptx.publish_barriers()
+from kernelpool.kernels.gemm_a16w4.hopper_weights import CHUNK
 
 
 @gluon.jit
@@ -34,9 +26,9 @@ def fill(
     barrier, zero = ring.full(stage), gl.to_tensor(0)
     ptx.expect(barrier, G.bk * (2 * G.bm + G.bn // 2))
     ptx.load_box(w_tile(stage, G), maps[0], (step * (G.bk // 8), w_row, zero), once, barrier, zero, 1)
-    own = gl.program_id(0) % G.share * (G.bm // G.share)
+    own = gl.program_id(0) % G.share_x * (G.bm // G.share_x)
     for chunk in gl.static_range(G.bk // CHUNK):
         to = ptx.shared_start() + ((stage * (G.bk // CHUNK) + chunk) * G.bm + own) * (2 * CHUNK)
         ptx.load_box(
-            to, maps[1], (step * G.bk + chunk * CHUNK, x_row + own, zero), False, barrier, zero, G.share
+            to, maps[1], (step * G.bk + chunk * CHUNK, x_row + own, zero), False, barrier, zero, G.share_x
         )

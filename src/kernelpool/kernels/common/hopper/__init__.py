@@ -11,5 +11,5 @@ the bias, and up to three warpgroups multiply. Blocks of a cluster share loads o
 | `kernel.py` | the entry point |
 | `ring.py`, `loops.py`, `tight.py` | the stages in shared memory and the walk along K, which MoE shares |
 | `schedule.py`, `producers.py`, `consumers.py`, `epilogue.py` | what its warps do |
-| `ptx.py` | the instructions that Gluon lacks |
+| `ptx.py`, `wgmma.py` | the instructions that Gluon lacks |
 """

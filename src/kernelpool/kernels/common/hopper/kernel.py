@@ -4,13 +4,12 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from kernelpool.kernels.common.hopper import schedule
+from kernelpool.kernels.common.hopper import ptx, schedule
 from kernelpool.kernels.common.hopper.consumers import consume
 from kernelpool.kernels.common.hopper.epilogue import Output
 from kernelpool.kernels.common.hopper.geometry import Geometry
 from kernelpool.kernels.common.hopper.producers import Scales, load_factors, load_tiles, prefetch_tiles
 from kernelpool.kernels.common.hopper.ring import matrices, new_ring
-from kernelpool.kernels.common.hopper.schedule import Sizes
 
 
 @gluon.constexpr_function
@@ -36,14 +35,7 @@ def hopper_gemm(
     w_map: tma.tensor_descriptor,  # [B, N, K]
     out_map: tma.tensor_descriptor,  # [B, M, N]
     out: gl.tensor,
-    m: gl.tensor,
-    n: gl.tensor,
-    steps: gl.tensor,
-    tiles_m: gl.tensor,
-    tiles_n: gl.tensor,
-    tiles: gl.tensor,
-    whole: gl.tensor,
-    band: gl.tensor,
+    sizes: gl.tuple,  # the fields of `schedule.Sizes`
     ahead: gl.tensor,
     early: gl.tensor,
     once: gl.tensor,
@@ -65,9 +57,9 @@ def hopper_gemm(
     G: gl.constexpr = parse_geometry(GEOMETRY)
     ring, staging = allocate(x_map.dtype, out_map, G)
     output = Output(out_map, staging, out, out_stride0, out_stride1)
-    sizes = Sizes(m, n, steps, tiles_m, tiles_n, tiles, whole, band)
     of_x = Scales(x_scale, x_scale_stride0, x_scale_stride1, x_scale_stride2)
     of_w = Scales(w_scale, w_scale_stride0, w_scale_stride1, w_scale_stride2)
+    ptx.prefetch_maps("hopper_gemm", 3 if G.buffers else 2)
     schedule.init_barriers(G)
     # The producers make up one whole warpgroup, because a cluster's barrier would wait for an idle warp too.
     gl.warp_specialize(

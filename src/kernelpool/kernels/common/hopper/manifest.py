@@ -1,13 +1,22 @@
 """The conditions and the launch. Tensors are [B, rows, columns], scales among them; a bias is [N]."""
 
-from kernelpool.kernels.common.describe import ints, launch, pointers, tensor_map, vectorisable
+from kernelpool.kernels.common.describe import ints, launch, members, pointers, tensor_map, vectorisable
 from kernelpool.kernels.common.hopper.geometry import PIECE_ROWS, ROW_BYTES, Tiling, geometry_of
 from kernelpool.kernels.common.hopper.kernel import hopper_gemm
 from kernelpool.kernels.common.matmul.manifest import Operands
-from kernelpool.manifest import Manifest
+from kernelpool.manifest import Arg, Manifest
 
-BAND_BYTES = 12 << 20  # of x, which stays in L2 while w passes by
-LEAST_BAND_ROWS = 2048
+_BAND_BYTES = 12 << 20  # of x, which stays in L2 while w passes by
+_LEAST_BAND_ROWS = 2048
+
+
+def size_args(m: str, n: str, steps: str, rows: int, columns: int, tiles: str, whole: str) -> list[Arg]:
+    """The `schedule.Sizes` for a cluster's tile of so many rows and columns."""
+    tiles_m, tiles_n = f"cdiv({m}, {rows})", f"cdiv({n}, {columns})"
+    band = f"min(cdiv(max({_BAND_BYTES // ROW_BYTES} // {steps}, {_LEAST_BAND_ROWS}), {rows}), {tiles_m})"
+    near, per_band = f"min({band} * {tiles_n}, (1 << 30) // {band})", f"cdiv(1 << 30, {band})"
+    counts = ints(m=m, n=n, steps=steps, tiles_m=tiles_m, tiles_n=tiles_n, tiles=tiles, whole=whole)
+    return members("sizes", [*counts, *ints(band=band, near=near, per_band=per_band)])
 
 
 def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifest:
@@ -19,7 +28,6 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
     last_round = f"({tiles} % {clusters})"
     halved = f"({last_round} if 2 * {last_round} <= {clusters} else 0)" if g.halves else "0"
     step_bytes = f"min(b * (m + n), {clusters} * {rows + columns}) * {ROW_BYTES * g.split}"
-    band = f"cdiv(max({BAND_BYTES // ROW_BYTES} // {steps}, {LEAST_BAND_ROWS}), {rows})"
     scales = ["x_scale", "w_scale"] if operands.scales else []
     strides = {f"{name}_stride{axis}": f"{name}.stride{axis}" for name in scales for axis in range(3)}
     out_box = (1, g.chunk, PIECE_ROWS) if g.swap else (1, PIECE_ROWS, g.chunk)
@@ -28,9 +36,7 @@ def manifest(operands: Operands, tiling: Tiling, requires: list[str]) -> Manifes
         tensor_map("w_map", "w", operands.x, (1, g.w_box, g.bk), ROW_BYTES),
         tensor_map("out_map", "out", operands.out, out_box, ROW_BYTES),
         *pointers(out=operands.out, bias=operands.bias, **dict.fromkeys(scales, "fp32")),
-        *ints("m", "n", steps=steps, tiles_m=tiles_m, tiles_n=tiles_n),
-        *ints(tiles=f"{tiles} + {halved}", whole=f"{tiles} - {halved}"),
-        *ints(band=f"min({band}, {tiles_m})"),
+        *size_args("m", "n", steps, rows, columns, f"{tiles} + {halved}", f"{tiles} - {halved}"),
         # `| 0` hides a value from the compiler's hints, so that one binary serves all.
         *ints(
             ahead=f"{tiling.ahead << 20} // ({step_bytes})",

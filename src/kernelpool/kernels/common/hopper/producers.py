@@ -33,8 +33,6 @@ def load_tiles(sizes: Sizes, ring: Ring, early: gl.tensor, once: gl.tensor, G: g
     first_step, last_step = schedule.steps(sizes, G)
     first_tile, last_tile, stride = schedule.tiles(sizes, G)
     cursor = start(True)
-    ptx.prefetch_map(_map(0))
-    ptx.prefetch_map(_map(1))
     for tile in range(first_tile, last_tile, stride):
         batch, x_row, w_row = schedule.corner(tile, sizes, G)[0]
         x_rows = _boxed(gl.minimum(schedule.height(tile, sizes, G), sizes.m - x_row), G.x_box)
@@ -85,8 +83,6 @@ def _load(
 def prefetch_tiles(sizes: Sizes, ahead: gl.tensor, G: gl.constexpr) -> None:
     """Start `ahead` steps of the first tile towards L2 while the launch before this one is still running."""
     schedule.enter(G)
-    if G.buffers:
-        ptx.prefetch_map(_map(2))
     first_step, last_step = schedule.steps(sizes, G)
     batch, x_row, w_row = schedule.corner(schedule.tiles(sizes, G)[0], sizes, G)[0]
     for step in range(first_step, gl.minimum(last_step, first_step + ahead)):

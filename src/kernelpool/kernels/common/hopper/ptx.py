@@ -41,8 +41,14 @@ def opaque_true() -> gl.tensor:
 
 
 @gluon.jit
-def is_first_thread() -> gl.tensor:
-    return value_of("mov.u32 $0, %tid.x;") == 0
+def thread() -> gl.tensor:
+    return value_of("mov.u32 $0, %tid.x;").to(gl.uint32)
+
+
+@gluon.jit
+def end() -> None:
+    """At once, without the barriers of Triton's loop over partitions."""
+    run("exit;", "=r", ())
 
 
 @gluon.constexpr_function
@@ -76,6 +82,7 @@ def elected(instruction: str) -> str:
 
 @gluon.jit
 def init_barrier(barrier: gl.tensor, COUNT: gl.constexpr) -> None:
+    """Lanes that each name their own barrier take turns, with a fence for each. One thread is much faster."""
     run("mbarrier.init.shared::cta.b64 [$1], $2;", "=r,r,r", (barrier, COUNT))
 
 
@@ -143,8 +150,11 @@ def wait_for_inputs_after(natural: gl.tensor) -> None:
 
 
 @gluon.jit
-def prefetch_map(tensor_map: gl.tensor) -> None:
-    run(elected("prefetch.tensormap [$1];"), "=r,l", (tensor_map,))
+def prefetch_maps(KERNEL: gl.constexpr, COUNT: gl.constexpr) -> None:
+    """As a kernel's first act, in its second warp, while another sets up the barriers."""
+    if warp() == 1:
+        for index in gl.static_range(COUNT):
+            run(elected("prefetch.tensormap [$1];"), "=r,l", (tensor_map(KERNEL, index),))
 
 
 @gluon.jit

@@ -22,6 +22,8 @@ class Sizes(NamedTuple):
     tiles: Any  # in all batches
     whole: Any  # the tiles after these are halves, two for each that the last round would have had
     band: Any  # tiles are taken in bands of this many along M, so that those in flight meet in L2
+    near: Any  # the tiles before this are in the first band, and `per_band` divides them exactly
+    per_band: Any  # 2^30 over `band`
 
 
 @gluon.constexpr_function
@@ -59,10 +61,14 @@ def tiles(sizes: Sizes, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tenso
 @gluon.jit
 def place(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """The batch, the first row of x and the first row of w. A mate's may lie beyond the matrix."""
-    batch, tile = _divmod(tile, sizes.tiles_m * sizes.tiles_n)
-    band, tile = _divmod(tile, sizes.band * sizes.tiles_n)
-    across, down = _divmod(tile, gl.minimum(sizes.band, sizes.tiles_m - band * sizes.band))
-    down = (down + band * sizes.band) * G.share_w + mate(G) % G.share_w
+    across = (tile.to(gl.uint32).to(gl.uint64) * sizes.per_band.to(gl.uint32) >> 30).to(gl.int32)
+    batch, down = gl.to_tensor(0), tile - across * sizes.band
+    if tile >= sizes.near:  # a block's first load would wait for these divisions
+        batch, within = _divmod(tile, sizes.tiles_m * sizes.tiles_n)
+        band, within = _divmod(within, sizes.band * sizes.tiles_n)
+        across, down = _divmod(within, gl.minimum(sizes.band, sizes.tiles_m - band * sizes.band))
+        down += band * sizes.band
+    down = down * G.share_w + mate(G) % G.share_w
     across = across * G.share_x + mate(G) % G.share_x
     return batch, down * G.bm, across * G.bn
 
@@ -77,9 +83,9 @@ def corner(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> tuple[gl.tuple, gl
     half = gl.maximum(tile - sizes.whole, 0) if G.halves else 0
     batch, x_row, w_row = place(tile - (half + 1) // 2, sizes, G)
     x_row += half % 2 * (G.bm // 2)
-    x_back = _overhang(x_row, height(tile, sizes, G), sizes.m)
-    w_back = 0 if G.block_scales else _overhang(w_row, G.bn, sizes.n)
-    return (batch, x_row - x_back, w_row - w_back), (x_back, w_back)
+    x_moved = _pulled_back(x_row, height(tile, sizes, G), sizes.m)
+    w_moved = w_row if G.block_scales else _pulled_back(w_row, G.bn, sizes.n)
+    return (batch, x_moved, w_moved), (x_row - x_moved, w_row - w_moved)
 
 
 @gluon.jit
@@ -88,8 +94,8 @@ def height(tile: gl.tensor, sizes: Sizes, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _overhang(first: gl.tensor, rows: gl.tensor, size: gl.tensor) -> gl.tensor:
-    return gl.minimum(gl.maximum(first + rows - size, 0), first)
+def _pulled_back(first: gl.tensor, rows: gl.tensor, size: gl.tensor) -> gl.tensor:
+    return gl.minimum(first, gl.maximum(size - rows, 0))
 
 
 @gluon.jit
@@ -119,7 +125,7 @@ def release_factors(turn: gl.tensor, G: gl.constexpr) -> None:
 
 @gluon.jit
 def init_barriers(G: gl.constexpr) -> None:
-    if ptx.is_first_thread():
+    if ptx.thread() == 0:
         ring.init_barriers(0, G.stages, 1, G.consumers * mates(G))
         ring.init_barriers(G.stages, G.slots, 64, G.consumers)
         ptx.publish_barriers()
@@ -143,3 +149,4 @@ def leave(G: gl.constexpr) -> None:
     """Every thread ends here: a block must outlive all that others do to its shared memory."""
     if mates(G) * G.split > 1:
         ptx.sync_cluster()
+    ptx.end()

@@ -6,11 +6,10 @@ They add each product to their sums before they can start another, so all that c
 import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 
-from kernelpool.kernels.common.hopper import ptx
+from kernelpool.kernels.common.hopper import ptx, wgmma
 from kernelpool.kernels.common.hopper.ring import Ring, full
 
 _FIRST_TURN_BARRIER = gl.constexpr(13)  # and the next; `ptx.sync_threads` has the last
-_SWIZZLED = gl.constexpr(0x40000040)  # a matrix descriptor's high word: 128-byte swizzle, 1 KiB between atoms
 
 
 @gluon.jit
@@ -48,28 +47,21 @@ def _product_text(count: int) -> str:
     text = "{ .reg .b64 a, b; .reg .b32 low; wgmma.fence.sync.aligned;"
     for part in range(4):  # of 32 bytes
         for name, operand in (("a", count), ("b", 2 * count)):
-            text += f"add.s32 low, ${operand}, {2 * part}; mov.b64 {name}, {{low, {_SWIZZLED.value}}};"
+            text += f"add.s32 low, ${operand}, {2 * part}; mov.b64 {name}, {{low, {wgmma.SWIZZLED.value}}};"
         text += f"wgmma.mma_async.sync.aligned.m64n{2 * count}k32.f32.e4m3.e4m3 "
         text += f"{{{sums}}}, a, b, {int(part > 0)}, 1, 1;"
     return text + "wgmma.commit_group.sync.aligned; }"
-
-
-@gluon.constexpr_function
-def _constraints(count: int, is_tied: bool) -> str:
-    return ",".join(
-        ["=f"] * count + ([f"{index}" for index in range(count)] if is_tied else ["r"] * 2 * count)
-    )
 
 
 @gluon.jit
 def product(ring: Ring, stage: gl.tensor, PIECE: gl.constexpr, like: gl.tensor) -> gl.tensor:
     """As an asynchronous `warpgroup_mma`, which takes five dependent instructions to each descriptor."""
     COUNT: gl.constexpr = like.shape[1] // 2
-    origin, spread = (ptx.shared_start() >> 4) & 0x3FFF, gl.full_like(like, 0, dtype=gl.int32)
+    origin, spread = wgmma.operand(ptx.shared_start()), gl.full_like(like, 0, dtype=gl.int32)
     left, right = origin + ring.left_offset(stage, PIECE, 16), origin + ring.right_offset(stage, 16)
     return gl.inline_asm_elementwise(
         _product_text(COUNT),
-        _constraints(COUNT, False),
+        "=f," * COUNT + "r," * (2 * COUNT - 1) + "r",
         [left + spread, right + spread],
         gl.float32,
         False,
@@ -81,4 +73,4 @@ def product(ring: Ring, stage: gl.tensor, PIECE: gl.constexpr, like: gl.tensor) 
 def settled(running: gl.tensor) -> gl.tensor:
     COUNT: gl.constexpr = running.shape[1] // 2
     text: gl.constexpr = "wgmma.wait_group.sync.aligned 0;"
-    return gl.inline_asm_elementwise(text, _constraints(COUNT, True), [running], gl.float32, False, COUNT)
+    return gl.inline_asm_elementwise(text, wgmma.in_place(COUNT, ""), [running], gl.float32, False, COUNT)

@@ -3,20 +3,22 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from kernelpool.kernels.common import warp_ptx as warp
 from kernelpool.kernels.common.hopper import ptx
-from kernelpool.kernels.conv2d import warp_ptx as warp
+
+# A descriptor's high word: rows of 128 bytes, swizzled, and 1024 bytes to each eight.
+SWIZZLED = gl.constexpr(0x40000040)
 
 
 @gluon.jit
 def operand(address: gl.tensor) -> gl.tensor:
-    """A shared address as `multiply` takes it, in units of 16 bytes."""
+    """A shared address as the low word of a descriptor, which counts 16 bytes as one."""
     return address >> 4 & 0x3FFF
 
 
 @gluon.constexpr_function
 def _product(count: int, dtype: gl.dtype) -> str:
-    # A descriptor's upper word: 128-byte swizzle, and 1024 bytes from one 8 rows to the next.
-    descriptors = f"mov.b64 a, {{${count}, 0x40000040}}; mov.b64 b, {{${count + 1}, 0x40000040}};"
+    descriptors = f"mov.b64 a, {{${count}, {SWIZZLED.value}}}; mov.b64 b, {{${count + 1}, {SWIZZLED.value}}};"
     sums = ", ".join(f"${place}" for place in range(count))
     product = (
         f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.HALF.HALF {{{sums}}}, a, b, 1, 1, 1, 0, 0;"
@@ -25,8 +27,9 @@ def _product(count: int, dtype: gl.dtype) -> str:
 
 
 @gluon.constexpr_function
-def _in_place(count: int, others: str) -> str:
-    return "=f," * count + others + ",".join(map(str, range(count)))
+def in_place(count: int, others: str) -> str:
+    """Constraints for so many sums. As arguments, they follow the others, which have a letter each."""
+    return ",".join(["=f"] * count + list(others) + [str(index) for index in range(count)])
 
 
 @gluon.jit
@@ -45,7 +48,7 @@ def multiply(left: gl.tensor, right: gl.tensor, sums: gl.tuple, dtype: gl.conste
     COUNT: gl.constexpr = len(sums)
     operands = (left, right) + sums  # noqa: RUF005
     return gl.inline_asm_elementwise(
-        _product(COUNT, dtype), _in_place(COUNT, "r,r,"), operands, (gl.float32,) * COUNT, False, 1
+        _product(COUNT, dtype), in_place(COUNT, "rr"), operands, (gl.float32,) * COUNT, False, 1
     )
 
 
@@ -57,9 +60,9 @@ def end_products() -> None:
 
 
 @gluon.jit
-def finished(sums: gl.tuple) -> gl.tuple:
+def settled(sums: gl.tuple) -> gl.tuple:
     """The sums after every product. They pass through the wait so that no use of them can move above it."""
     COUNT: gl.constexpr = len(sums)
     return gl.inline_asm_elementwise(
-        "wgmma.wait_group.sync.aligned 0;", _in_place(COUNT, ""), sums, (gl.float32,) * COUNT, False, 1
+        "wgmma.wait_group.sync.aligned 0;", in_place(COUNT, ""), sums, (gl.float32,) * COUNT, False, 1
     )
