@@ -28,11 +28,14 @@ class Tiling:
 
 
 def why_not(t: Tiling, operands: Operands) -> str | None:
+    if t.split < 1:
+        return "K has at least one part"
     rules = {
         "the sums fit the registers": 0 < t.bm <= _WIDEST.get(t.bn, 0),
         "each block moves whole swizzle atoms": t.bm % (8 * t.split * max(t.share, 1 + t.swap)) == 0,
         "two blocks at most share x": t.share in (1, 2),
         "blocks that divide K share nothing": t.split == 1 or (t.share == 1 and t.split <= _MOST_SPLIT),
+        "a tile has a few pieces at most": 0 <= t.pieces <= _MOST_SPLIT,
         "helped blocks have no cluster": not t.pieces or t.share == t.split == 1,
         "only MXFP4 operands change parts": not t.swap or operands.x == MXFP4,
         "the output has 16 bits": operands.out != "fp32",
