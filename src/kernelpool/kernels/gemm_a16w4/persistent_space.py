@@ -79,13 +79,13 @@ def _score(t: Tiling, problem: Mxfp4Gemm, operands: Operands, target: Target) ->
     facts = {"helped": helped, "cus": target.cus, "k": problem.k}
     spared = t.pieces * evaluate(piece_steps(t, "helped"), facts) if t.pieces and helped else 0
     occupied = blocks * steps / (turns * steps - spared) / target.cus
-    multiplying, loading = t.bm * t.bn * 1.54e-5, t.bm * occupied * 1.48e-3
-    decoding = t.bn * (1.43e-3 + 5.00e-4 * repairs(t, operands))
+    multiplying, loading = t.bm * t.bn * 1.51e-5, t.bm * occupied * 1.49e-3
+    decoding = t.bn * (1.83e-3 + 2.49e-4 * repairs(t, operands))
     # With fewer SMs at work, the chip keeps a higher clock.
-    step = (multiplying**3 + decoding**3 + loading**3) ** (1 / 3) * (0.932 + 0.14 * occupied)
+    step = (multiplying**3 + decoding**3 + loading**3) ** (1 / 3) * (0.95 + 0.098 * occupied)
     missing_rows = max(t.bm - m, 0) * (operands.x != MXFP4)
-    step = max(step, 4e-3 * missing_rows) * (1 + 0.03 * (t.pieces > 0))
-    storing = t.bm * t.bn * (3.57e-5 + 1.65e-4 * (1 - 1 / t.split)) + 0.176 * (t.split > 1)
-    gathering = t.pieces * (0.1 + t.bm * t.bn * helped * 8.0e-7)
-    arranging = 0.725 + 8.4e-7 * m * problem.k if operands.x == MXFP4 else 0
-    return float(2.75 + (turns * steps - spared) * step + turns * storing + gathering + arranging)
+    step = max(step, 4.00e-3 * missing_rows) * (1 + 0.024 * (t.pieces > 0))
+    storing = t.bm * t.bn * (4.69e-5 + 1.93e-4 * (1 - 1 / t.split)) + 0.116 * (t.split > 1)
+    gathering = t.pieces * (0.142 + t.bm * t.bn * helped * 1.13e-6)
+    arranging = 0.835 + 5.99e-7 * m * problem.k if operands.x == MXFP4 else 0
+    return float(2.19 + (turns * steps - spared) * step + turns * storing + gathering + arranging)

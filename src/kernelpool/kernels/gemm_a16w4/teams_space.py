@@ -88,20 +88,20 @@ def _score(t: Tiling, problem: Mxfp4Gemm, operands: Operands, target: Target) ->
     # Started early, behind the launch that arranges x, two blocks may land on an SM that has room.
     crowding = turns + 0.412 * (turns < t.resident and not in_place)
     chunks = cdiv(cdiv(problem.k, t.bk * t.parts), t.split) * t.bk * t.parts // 64
-    multiplying, decoding = t.bn * t.bm * 1.64e-5, t.bn * (1.23e-3 + 3.28e-4 * t.repair)
-    waiting = (0.079 + 0.079 * t.repair + 1.07e-3 * t.bm) / (t.parts * min(crowding, t.resident))
+    multiplying, decoding = t.bn * t.bm * 1.55e-5, t.bn * (1.55e-3 + 3.63e-4 * t.repair)
+    waiting = (0.0792 + 0.0964 * t.repair + 1.24e-3 * t.bm) / (t.parts * min(crowding, t.resident))
     missing_rows = min(t.bm - rows, t.bm / t.share) if in_place and t.bm - rows > 8 else 0
     loading = (
-        8.08e-4 * t.bm / t.share + 1.37e-3 * t.bn
+        5.41e-4 * t.bm / t.share + 1.26e-3 * t.bn
     ) * blocks / turns / target.cus + 2.18e-3 * missing_rows
     busy = crowding * chunks * _soft_max(_soft_max(multiplying, decoding, waiting, power=3), loading)
     # Blocks that read the same x at once do not all find it in L2.
-    x_reads = in_place * min(1.01 + 0.192 * cdiv(problem.n, t.bn * t.share), 2)
-    streaming = (0.579 * problem.n + 2 * problem.m * x_reads) * problem.k / 3.15e6
-    summing = (t.split > 1) * (0.958 + 4.78e-5 * t.split * t.bm * t.bn * turns)
-    storing = cdiv(turns, t.resident) * (0.986 + 1.09e-4 * t.parts * t.bm * t.bn)
-    starting = 0.151 * t.parts + 0.169 * (t.share > 1) + 0.08 * (turns >= t.resident)
-    arranging = 0 if in_place else 0.635 + rows * problem.k * (9.31e-7 if operands.x == MXFP4 else 1.27e-6)
+    x_reads = in_place * min(0.886 + 0.187 * cdiv(problem.n, t.bn * t.share), 2)
+    streaming = (0.691 * problem.n + 2 * problem.m * x_reads) * problem.k / 2.96e6
+    summing = (t.split > 1) * (0.923 + 6.13e-5 * t.split * t.bm * t.bn * turns)
+    storing = cdiv(turns, t.resident) * (0.95 + 1.14e-4 * t.parts * t.bm * t.bn)
+    starting = 0.12 * t.parts + 0.164 * (t.share > 1) + 0.0829 * (turns >= t.resident)
+    arranging = 0 if in_place else 0.768 + rows * problem.k * (8.29e-7 if operands.x == MXFP4 else 1.24e-6)
     return float(_soft_max(busy, streaming) + summing + storing + starting + arranging)
 
 
