@@ -11,11 +11,12 @@ from kernelpool.build.languages.triton import ptx
 from kernelpool.errors import BuildError
 from kernelpool.manifest import Arg, Launch, Manifest, Source
 from kernelpool.manifest.matcher import refusal
-from kernelpool.problem import problem_types
+from kernelpool.problem import parse_problem, problem_types
 from kernelpool.runtime import catalogue
 from kernelpool.runtime.op import op_named
 from kernelpool.runtime.site import example_site
 from kernelpool.target import Target
+from kernelpool.tuner.compiler import Compiler
 
 TARGETS = [Target("sm_80", "A100", 108), Target("sm_90", "H100", 132), Target("gfx90a", "MI250", 104)]
 
@@ -57,3 +58,19 @@ def test_a_source_edited_while_its_build_waits_is_not_cached_as_the_old_one(tmp_
     os.utime(path, (1, 1))
     with pytest.raises(BuildError, match="has changed since it was read"):
         unit.compile()
+
+
+def test_a_binary_does_not_depend_on_which_chip_was_compiled_for_first(tmp_path, monkeypatch):
+    def hashes(*archs):
+        for name in ("KERNELPOOL_HOME", "TRITON_CACHE_DIR"):
+            monkeypatch.setenv(name, str(tmp_path / archs[0] / name))
+        found = {}
+        with Compiler(1) as compiler:
+            for arch in archs:
+                target = Target(arch, "card", 256)
+                problem = parse_problem("quantize", "m=8 k=256 scheme=row").native(target)
+                kernel = next(k for k in catalogue.kernels_for(problem, target) if "native=1" in k.name)
+                found[arch] = compiler.submit(kernel, arch)().binary_hash
+        return found
+
+    assert hashes("gfx950", "gfx942") == hashes("gfx942", "gfx950")

@@ -14,8 +14,11 @@ from kernelpool.emulator.launch import Function, Geometry
 from kernelpool.emulator.memory import Buffer
 from kernelpool.isa import codeobject
 from kernelpool.target import AMD_ARCHS
+from kernelpool.tuner.worker import Worker
 
 pytestmark = pytest.mark.parametrize("arch", AMD_ARCHS)
+# Triton 3.6 keeps the fp8 conversions of the first AMD chip that a process compiles for.
+WORKERS = {arch: Worker() for arch in AMD_ARCHS}
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -33,13 +36,19 @@ def run(arch, kernel, grid, *args, options=None, **constants):
     for (i,), hint in hints.items():
         hint += [["tt.pointer_range", 32]] * torch.is_tensor(args[i])
     width = 32 if arch == "gfx1201" else 64
-    source = ASTSource(kernel, signature, constants, hints)
-    compiled = triton.compile(source, target=GPUTarget("hip", arch, width), options=options)
-    code, name = codeobject.parse(compiled.asm["hsaco"]), compiled.metadata.name
+    entry, target = kernel.__name__, GPUTarget("hip", arch, width)
+
+    def compiled(report):
+        source = ASTSource(getattr(samples, entry), signature, constants, hints)
+        result = triton.compile(source, target=target, options=options)
+        return result.asm["hsaco"], result.metadata.name, result.metadata.num_warps, result.metadata.shared
+
+    image, name, warps, shared = WORKERS[arch].call(compiled, seconds=300)
+    code = codeobject.parse(image)
     packed = bytearray(code.kernels[name].kernarg_size)
     for place, value in zip(code.kernels[name].args, values, strict=False):
         packed[place.offset : place.offset + place.size] = value.to_bytes(place.size, "little")
-    geometry = Geometry(grid, (compiled.metadata.num_warps * width,), compiled.metadata.shared)
+    geometry = Geometry(grid, (warps * width,), shared)
     buffers = [
         Buffer(f"tensor {i}", a.data_ptr(), a.nbytes) for i, a in enumerate(args) if torch.is_tensor(a)
     ]

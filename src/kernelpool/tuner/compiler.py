@@ -24,6 +24,7 @@ class Compiler:
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
+        self._last_archs: dict[Worker, str] = {}
         self._binaries: dict[str, Future[Binary]] = {}
         self._builds: dict[tuple[str, str], Callable[[], Built]] = {}
 
@@ -54,6 +55,10 @@ class Compiler:
             return binary
         worker = self._idle.get()
         try:
+            # Triton 3.6 keeps the fp8 conversions of the first AMD chip that a process compiles for.
+            if self._last_archs.get(worker, unit.arch) != unit.arch:
+                worker.close()
+            self._last_archs[worker] = unit.arch
             compiled: Binary = worker.call(_compile, unit, seconds=TIME_LIMIT_SECONDS)
         except WorkerLost as error:
             raise BuildError(f"compiling {unit.launch.source.entry}: {error}") from None
